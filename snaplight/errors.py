@@ -1,0 +1,25 @@
+"""The errors that Snaplight raises. Each message is one line that names the cause."""
+
+
+class SnaplightError(Exception):
+    """The base of every error below."""
+
+
+class ModelError(SnaplightError, ValueError):
+    """The model cannot be read, or uses something that is not supported."""
+
+
+class InputError(SnaplightError, ValueError):
+    """An input or an option does not suit the model."""
+
+
+class TargetError(SnaplightError, ValueError):
+    """The target is unknown, or is not an Adreno OpenCL target."""
+
+
+class LoweringError(SnaplightError):
+    """A function cannot become a correct kernel as it is scheduled."""
+
+
+class DeviceError(SnaplightError):
+    """No device was found, or the device cannot run the plan."""
