@@ -1,0 +1,1 @@
+"""Snaplight beside other engines, on layers and whole networks. Run `python -m benchmarks`."""
