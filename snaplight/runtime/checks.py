@@ -1,0 +1,81 @@
+"""Checks a launch plan against a device's limits, so that a driver never has to refuse it."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+import pyopencl as cl
+
+from snaplight.errors import DeviceError
+from snaplight.runtime.devices import Device
+from snaplight.runtime.plan import Image, Kernel, Launch, LaunchPlan, Memory, Scalar
+
+
+def check_plan(plan: LaunchPlan, device: Device) -> None:
+    """Raises DeviceError for the first limit that is broken, of those known before building."""
+    for memory in plan.memories:
+        _check_memory(memory, device)
+    total = sum(memory.nbytes for memory in plan.memories)
+    _at_most(device, "the model", total, "bytes of memory", device.limits.memory_bytes)
+    for kernel in plan.kernels:
+        _check_kernel(kernel, device)
+    for launch in plan.launches:
+        _check_launch(launch, f"kernel {plan.kernels[launch.kernel].name}", device)
+
+
+def check_built(kernel: cl.Kernel, launch: Launch, device: Device) -> None:
+    """Checks what only the compiler knows: a kernel that uses many registers gets smaller work-groups."""
+    subject, info = f"kernel {kernel.function_name}", cl.kernel_work_group_info
+    largest_group = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device.handle)
+    _at_most(device, subject, math.prod(launch.local_size), "work-items in a group", largest_group)
+    local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device.handle)
+    _at_most(device, subject, local_bytes, "bytes of local memory", device.limits.local_bytes)
+    if kernel.num_args != len(launch.arguments):
+        raise DeviceError(
+            f"{subject} takes {kernel.num_args} arguments, but the plan gives it {len(launch.arguments)}"
+        )
+
+
+def _check_memory(memory: Memory, device: Device) -> None:
+    if isinstance(memory, Image):
+        if not device.images:
+            raise DeviceError(f"the model needs images, which device {device.id} does not support")
+        extents = memory.width, memory.height, memory.depth
+        units = "texels of width", "texels of height", "layers"
+        for extent, unit, limit in zip(extents, units, device.limits.image_extents, strict=True):
+            _at_most(device, "an image", extent, unit, limit)
+    _at_most(device, "a tensor", memory.nbytes, "bytes in one allocation", device.limits.allocation_bytes)
+
+
+def _check_kernel(kernel: Kernel, device: Device) -> None:
+    subject, limits = f"kernel {kernel.name}", device.limits
+    for precision, supported in (("fp16", device.fp16), ("fp64", device.fp64)):
+        if not supported and f"cl_khr_{precision}" in kernel.source:
+            raise DeviceError(f"{subject} needs {precision}, which device {device.id} does not support")
+    _at_most(device, subject, kernel.local_bytes, "bytes of local memory", limits.local_bytes)
+    # A plan does not say which images a kernel writes, but its signature does.
+    signature = re.search(rf"\bvoid\s+{re.escape(kernel.name)}\s*\(([^)]*)", kernel.source)
+    parameters = signature[1] if signature else ""
+    images = len(re.findall(r"\bimage2d_array_t\b", parameters))
+    written = len(re.findall(r"\b(?:__)?write_only\b", parameters))
+    _at_most(device, subject, images - written, "images to read", limits.read_images)
+    _at_most(device, subject, written, "images to write", limits.write_images)
+
+
+def _check_launch(launch: Launch, subject: str, device: Device) -> None:
+    limits = device.limits
+    _at_most(device, subject, math.prod(launch.local_size), "work-items in a group", limits.work_group_size)
+    for axis, size, limit in zip("xyz", launch.local_size, limits.work_item_sizes, strict=False):
+        _at_most(device, subject, size, f"work-items along a group's {axis} axis", limit)
+    argument_bytes = sum(
+        np.dtype(argument.dtype).itemsize if isinstance(argument, Scalar) else limits.pointer_bytes
+        for argument in launch.arguments
+    )
+    _at_most(device, subject, argument_bytes, "bytes of arguments", limits.argument_bytes)
+
+
+def _at_most(device: Device, subject: str, needed: int, unit: str, limit: int) -> None:
+    if needed > limit:
+        raise DeviceError(f"{subject} needs {needed} {unit}, but device {device.id} allows {limit}")

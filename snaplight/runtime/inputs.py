@@ -1,0 +1,54 @@
+"""Checks a caller's arrays against a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from snaplight.errors import InputError
+from snaplight.runtime.plan import Port
+
+
+def ordered_inputs(ports: Sequence[Port], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+    """One contiguous array for each port, of the port's shape and dtype."""
+    names = [port.name for port in ports]
+    if not isinstance(given, Mapping):
+        raise InputError(f"inputs must be a mapping from name to array, not {type(given).__name__}")
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"unknown input {_quoted(unknown)}; the model takes {_quoted(names) or 'none'}")
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"missing input {_quoted(missing)}")
+    return checked_inputs(ports, [given[name] for name in names])
+
+
+def checked_inputs(ports: Sequence[Port], given: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """As `ordered_inputs`, for values that are already in port order."""
+    if len(given) != len(ports):
+        raise InputError(f"the model takes {len(ports)} inputs, not {len(given)}")
+    return [_conform(port, value) for port, value in zip(ports, given, strict=True)]
+
+
+def _conform(port: Port, value: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {port.name!r} is not an array: {' '.join(str(error).split())}") from error
+    dtype = np.dtype(port.dtype)
+    # A dtype's name leaves out its byte order.
+    if array.dtype.name != dtype.name and not array.dtype.kind == dtype.kind == "f":
+        raise InputError(f"input {port.name!r} has dtype {array.dtype.name}, but the model takes {dtype}")
+    if array.shape != port.shape:
+        raise InputError(f"input {port.name!r} has shape {array.shape}, but the model takes {port.shape}")
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        converted = np.asarray(array, dtype, order="C")
+    if dtype.itemsize < array.dtype.itemsize:
+        lost = array[np.isinf(converted) & np.isfinite(array)]
+        if lost.size:
+            raise InputError(f"input {port.name!r} holds {lost[0]:g}, which is too large for {dtype}")
+    return converted
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))

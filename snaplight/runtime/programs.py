@@ -1,0 +1,48 @@
+"""Builds OpenCL programs from source."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+import pyopencl as cl
+from pyopencl._cl import _Program as Program
+
+from snaplight.errors import DeviceError
+from snaplight.runtime.devices import Device
+from snaplight.runtime.plan import Kernel
+
+# Intel's CPU compiler vectorises across work-items, which takes it 10 s or more on an unrolled image kernel
+# and gains nothing. It leaves a kernel alone that says it is vectorised already.
+_ALREADY_VECTORISED = "__kernel __attribute__((vec_type_hint(float4)))"
+
+
+@functools.cache
+def shared_context(handle: cl.Device) -> cl.Context:
+    """One context for each device, so that runners can share built programs."""
+    return cl.Context([handle])
+
+
+def source_for(device: Device, kernel: Kernel) -> str:
+    """The text that this device compiles."""
+    if (device.driver, device.kind) == ("intel", "cpu"):
+        return re.sub(r"\b__kernel\b", _ALREADY_VECTORISED, kernel.source)
+    return kernel.source
+
+
+@functools.lru_cache(maxsize=256)
+def build_program(context: cl.Context, device: Device, kernel: Kernel) -> Program:
+    # pyopencl's public Program turns every build log into a warning, and locks a cache on disk.
+    program = Program(context, source_for(device, kernel))
+    try:
+        program._build(b"-w")  # some drivers print warnings on stderr
+    except cl.Error as error:
+        log = program.get_build_info(device.handle, cl.program_build_info.LOG)
+        cause = _first_error(f"{log}\n{error}")
+        raise DeviceError(f"kernel {kernel.name} does not build on device {device.id}: {cause}") from error
+    return program
+
+
+def _first_error(log: str) -> str:
+    lines = log.strip().splitlines()
+    return next((line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)), lines[0]).strip()
