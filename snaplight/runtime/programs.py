@@ -16,6 +16,9 @@ from snaplight.runtime.plan import Kernel
 # and gains nothing. It leaves a kernel alone that says it is vectorised already.
 _ALREADY_VECTORISED = "__kernel __attribute__((vec_type_hint(float4)))"
 
+# Oclgrind ignores the -w option, and prints its count of warnings on stderr.
+_NO_WARNINGS = '#pragma clang diagnostic ignored "-Weverything"\n#line 1\n'
+
 
 @functools.cache
 def shared_context(handle: cl.Device) -> cl.Context:
@@ -27,6 +30,8 @@ def source_for(device: Device, kernel: Kernel) -> str:
     """The text that this device compiles."""
     if (device.driver, device.kind) == ("intel", "cpu"):
         return re.sub(r"\b__kernel\b", _ALREADY_VECTORISED, kernel.source)
+    if device.driver == "oclgrind":
+        return _NO_WARNINGS + kernel.source
     return kernel.source
 
 

@@ -160,7 +160,7 @@ def test_a_kernel_is_built_once_for_all_runners():
     assert build_program.cache_info().misses == builds
 
 
-def test_only_intels_cpu_runtime_gets_changed_source():
+def test_intels_cpu_runtime_gets_a_hint_and_a_gpu_does_not():
     intel = replace(find_device(), driver="intel", kind="cpu")
     assert "vec_type_hint" in source_for(intel, SCALE)
     assert source_for(replace(intel, kind="gpu"), SCALE) == SCALE.source
@@ -184,6 +184,13 @@ def test_a_failed_build_names_the_first_error(device):
 def test_a_driver_error_is_one_line():
     with pytest.raises(DeviceError, match=r"\Adevice .* could not create kernel absent: .*\Z"):
         OpenCLRunner(scale_plan(kernel=replace(SCALE, name="absent")))
+
+
+def test_oclgrind_reports_an_access_out_of_range(capfd):
+    plan = scale_plan()
+    overrun = replace(plan.launches[0], global_size=(9, 1, 1))
+    OpenCLRunner(replace(plan, launches=(overrun,)), "oclgrind").run([X])
+    assert "Invalid write" in capfd.readouterr().err
 
 
 def test_the_runner_imports_no_compiler():
