@@ -1,0 +1,163 @@
+"""Walks an ONNX graph, folding shape arithmetic and converting the other nodes to Relax.
+
+TVM's `from_onnx` serialises the whole model for the checker, prints when it fails, and loses track of shapes
+that are computed in the graph. So only its converters for single operators are used. The inputs' shapes are
+static, which makes every `Shape` a constant, and with it everything computed from shapes.
+"""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+import tvm
+from onnx import numpy_helper
+from tvm import relax
+
+from snaplight.errors import ModelError
+from snaplight.graph.onnx_node import TVM_CONVERTERS, Node, constant, is_constant, shape_of
+from snaplight.graph.onnx_operators import CONVERTERS
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+# The operators of onnxruntime's own domain that TVM converts.
+CONTRIB_OPERATORS = ("BiasGelu", "FastGelu", "Gelu", "SkipLayerNormalization", "EmbedLayerNormalization")
+OLDEST_OPSET = 7  # before it, broadcasting had other rules
+
+
+def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, ...], str]]) -> tvm.IRModule:
+    """The module for a model whose inputs have the given shapes and dtypes."""
+    opset = max(
+        (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
+        default=OLDEST_OPSET,
+    )
+    if opset < OLDEST_OPSET:
+        raise ModelError(f"opset {opset} is too old: convert the model to opset 11 or later")
+    params = {
+        name: relax.Var(_identifier(name, index), relax.TensorType(shape, dtype))
+        for index, (name, (shape, dtype)) in enumerate(inputs.items())
+    }
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(params.values()), {"num_input": len(params)}):
+        with builder.dataflow():
+            outputs = _Walk(builder, opset, dict(params)).graph(model.graph)
+            result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+class _Walk:
+    def __init__(self, builder: relax.BlockBuilder, opset: int, values: dict[str, relax.Expr]) -> None:
+        self.builder = builder
+        self.opset = opset
+        self.values = values
+
+    def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
+        for tensor in graph.initializer:
+            with _blame(f"cannot read the weight {tensor.name!r}"):
+                self.values[tensor.name] = constant(numpy_helper.to_array(tensor))
+        for proto in _live_nodes(graph):
+            op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"
+            with _blame(f"cannot import {op} (node {proto.name or proto.output[0]!r})"):
+                self._add(proto)
+        with _blame("cannot import the graph's outputs"):
+            return [self._value(output.name) for output in graph.output]
+
+    def _value(self, name: str) -> relax.Expr:
+        if name not in self.values:
+            raise ValueError(f"nothing computes {name!r}")
+        return self.values[name]
+
+    def _add(self, proto: onnx.NodeProto) -> None:
+        contrib = proto.domain == "com.microsoft" and proto.op_type in CONTRIB_OPERATORS
+        if proto.domain not in STANDARD_DOMAINS and not contrib:
+            raise NotImplementedError("the operator is not supported")
+        inputs = [self._value(name) if name else None for name in proto.input]
+        attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
+        attrs = {name: value for name, value in attrs.items() if value != []}
+        node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder)
+        self.values.update(zip(proto.output, self._outputs(node), strict=False))
+
+    def _outputs(self, node: Node) -> list[relax.Expr]:
+        if node.op == "Identity":
+            return node.inputs
+        if node.op == "If":
+            return self.graph(node.attrs["then_branch" if node.values(0)[0] else "else_branch"])
+        if (arrays := _fold(node)) is not None:
+            return [constant(array) for array in arrays]
+        if node.op not in CONVERTERS and node.op not in TVM_CONVERTERS:
+            raise NotImplementedError("the operator is not supported")
+        result = self._emit(CONVERTERS.get(node.op, Node.convert_with_tvm)(node))
+        if _handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
+            return [result]
+        return [self._emit(result[index]) for index in range(min(node.outputs, len(result.ty.fields)))]
+
+    def _emit(self, value: relax.Expr) -> relax.Expr:
+        value = self.builder.normalize(value)
+        if isinstance(value.ty, relax.TensorType) and not _is_static(value.ty):
+            raise ValueError("the shape of its output depends on the data")
+        if isinstance(value, relax.Var | relax.Tuple) or is_constant(value):
+            return value
+        return self.builder.emit(value)
+
+
+def _fold(node: Node) -> list[np.ndarray] | None:
+    """The node's outputs, if they are known at compile time."""
+    if node.op == "Constant" and "value" in node.attrs:
+        return [numpy_helper.to_array(node.attrs["value"])]
+    if node.op == "Shape":
+        return [np.array(shape_of(node.input(0))[node.attrs.get("start") : node.attrs.get("end")], np.int64)]
+    if node.op == "Size":
+        return [np.array(math.prod(shape_of(node.input(0))), np.int64)]
+    random = node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+    if (
+        random
+        or _handles_sequences(node)
+        or not all(value is None or is_constant(value) for value in node.inputs)
+    ):
+        return None
+    try:
+        return node.evaluate()
+    except (NotImplementedError, RuntimeError):  # The reference lacks some old versions of operators.
+        return None
+
+
+def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that an output depends on: an unsupported operator elsewhere does no harm."""
+    if any(node.op_type == "If" for node in graph.node):  # Its branches read values without listing them.
+        return list(graph.node)
+    needed, live = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            live.append(node)
+    return live[::-1]
+
+
+def _handles_sequences(node: Node) -> bool:
+    return "Sequence" in node.op or "Optional" in node.op
+
+
+def _is_static(tensor: relax.TensorType) -> bool:
+    return isinstance(tensor.shape, relax.ShapeExpr) and all(
+        isinstance(extent, tvm.tirx.IntImm) for extent in tensor.shape
+    )
+
+
+def _identifier(name: str, index: int) -> str:
+    return name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else f"_input{index}"
+
+
+@contextlib.contextmanager
+def _blame(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # TVM's converters raise every kind, assertions included.
+        raise ModelError(f"{culprit}: {first_line(error)}") from error

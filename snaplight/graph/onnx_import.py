@@ -1,0 +1,114 @@
+"""Reads an ONNX model, fixes the shapes of its inputs, and imports it as a Relax module."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+import onnx.inliner
+import tvm
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import load_external_data_for_model, uses_external_data
+
+from snaplight.errors import InputError, ModelError
+from snaplight.graph.onnx_graph import convert_graph, first_line
+
+Shape = tuple[int | str, ...]
+
+UNNAMED = "?"  # a symbolic dimension that the model gives no name
+ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
+
+
+def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
+    """The model with all its data in memory. A proto is checked and returned as it is, without a copy."""
+    if isinstance(source, onnx.ModelProto):
+        model, name = source, "the proto"
+    else:
+        model, name = _read_file(os.fspath(source)), os.fspath(source)
+    # Foreign bytes, and a file cut between two fields, can still parse.
+    if not (model.ir_version and model.graph.output and model.opset_import):
+        raise ModelError(f"{name} is not a complete ONNX model")
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        raise ModelError(f"the external data of {tensor.name!r} is not loaded: pass the model's path instead")
+    return model
+
+
+def onnx_inputs(model: onnx.ModelProto) -> dict[str, tuple[Shape, str]]:
+    """The shape and dtype of each input that is not a weight. A symbolic dimension is a string."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return {value.name: _describe(value) for value in model.graph.input if value.name not in weights}
+
+
+def import_onnx(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:
+    """A module whose `main` has static shapes, constant weights, and the graph's inputs and outputs in order.
+
+    `shapes` must fix every symbolic dimension. Several outputs are returned as a tuple.
+    """
+    inputs = onnx_inputs(read_onnx(model))
+    fixed = _fix_shapes({name: shape for name, (shape, _) in inputs.items()}, shapes)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    return convert_graph(model, {name: (fixed[name], dtype) for name, (_, dtype) in inputs.items()})
+
+
+def _read_file(path: str) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{path} is not a complete ONNX model") from error
+    try:
+        load_external_data_for_model(model, os.path.dirname(path))  # noqa: PTH120
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot read the external data of {path}: {first_line(error)}") from error
+    return model
+
+
+def _describe(value: onnx.ValueInfoProto) -> tuple[Shape, str]:
+    tensor = value.type.tensor_type
+    if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+        raise ModelError(f"input {value.name!r} is not a tensor of numbers")
+    # Some exporters write -1 or 0 for a free dimension.
+    shape = tuple(
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param or UNNAMED for dim in tensor.shape.dim
+    )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return (shape if tensor.HasField("shape") else ANY_RANK), dtype
+
+
+def _fix_shapes(declared: dict[str, Shape], given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    """Every input's shape. A named dimension that one input fixes is fixed for the others too."""
+    bound: dict[int | str, int] = {}
+    for name, shape in given.items():
+        if name not in declared:
+            raise InputError(
+                f"the model has no input {name!r}; its inputs are {', '.join(map(repr, declared))}"
+            )
+        _bind(name, declared[name], shape, bound)
+    fixed = {}
+    for name, dims in declared.items():
+        extents = given.get(name, [bound.get(dim, dim) for dim in dims])
+        if any(isinstance(extent, str) for extent in extents):
+            raise InputError(f"input {name!r} has the symbolic shape {_format(dims)}: give it a fixed shape")
+        fixed[name] = tuple(map(int, extents))
+    return fixed
+
+
+def _bind(name: str, dims: Shape, shape: Sequence[int], bound: dict[int | str, int]) -> None:
+    """Checks a given shape against the declared one, and records its named dimensions in `bound`."""
+    refusal = f"input {name!r} cannot have the shape {_format(shape)}"
+    if not all(isinstance(extent, Integral) and extent > 0 for extent in shape):
+        raise InputError(f"{refusal}: extents must be positive integers")
+    if dims == ANY_RANK:
+        return
+    pairs = list(zip(dims, shape, strict=False))
+    if len(dims) != len(shape) or any(isinstance(dim, int) and dim != extent for dim, extent in pairs):
+        raise InputError(f"{refusal}: the model declares {_format(dims)}")
+    for dim, extent in pairs:
+        if dim != UNNAMED and bound.setdefault(dim, extent) != extent:
+            raise InputError(f"{refusal}: dimension {dim!r} is already {bound[dim]}")
+
+
+def _format(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

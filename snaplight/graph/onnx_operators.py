@@ -1,0 +1,151 @@
+"""Converters that replace TVM's, where those are missing, give wrong numbers or hide the operator.
+
+Some of TVM's converters emit finished TIR, which no layout or fusion pass can see into.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_resize import resize
+
+
+def _spans(node: Node) -> list[int]:
+    """The extent of a conv's or pool's window on each spatial axis, dilation included."""
+    kernel = node.attrs.get("kernel_shape") or shape_of(node.input(1))[2:]
+    dilations = node.attrs.get("dilations", [1] * len(kernel))
+    return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+
+
+def _with_total_pads(node: Node, totals: list[int]) -> Node:
+    upper = node.text("auto_pad", "NOTSET") == "SAME_UPPER"
+    before = [total // 2 if upper else total - total // 2 for total in totals]
+    after = [total - pad for total, pad in zip(totals, before, strict=True)]
+    return node.with_attrs(auto_pad=b"NOTSET", pads=before + after)
+
+
+def _windowed(node: Node) -> relax.Expr:
+    """TVM miscounts `auto_pad` for pools, and makes it a separate TIR function for convs."""
+    if node.text("auto_pad", "NOTSET").startswith("SAME"):
+        sizes = shape_of(node.input(0))[2:]
+        axes = zip(sizes, node.attrs.get("strides", [1] * len(sizes)), _spans(node), strict=True)
+        totals = [max(span - (size % stride or stride), 0) for size, stride, span in axes]
+        node = _with_total_pads(node, totals).with_attrs(ceil_mode=0)
+    return node.convert_with_tvm()
+
+
+def _conv_transpose(node: Node) -> relax.Expr:
+    """TVM ignores `output_shape`."""
+    if "output_shape" in node.attrs:
+        sizes = np.array(shape_of(node.input(0))[2:])
+        extra = np.array(node.attrs.get("output_padding", 0))
+        full = (sizes - 1) * node.attrs.get("strides", 1) + _spans(node) + extra
+        totals = full - node.attrs["output_shape"][-len(sizes) :]
+        node = _with_total_pads(node, np.maximum(totals, 0).tolist())
+        node = node.with_attrs(output_padding=(extra + np.maximum(-totals, 0)).tolist())
+    return node.convert_with_tvm()
+
+
+def _clip(node: Node) -> relax.Expr:
+    """TVM emits TIR, even for ReLU6."""
+    x, bounds = node.input(0), [node.input(1), node.input(2)]
+    if node.opset < 11:
+        bounds = [
+            relax.const(node.attrs[key], dtype_of(x)) if key in node.attrs else None for key in ("min", "max")
+        ]
+    if "float" in dtype_of(x) and all(bound is not None and is_constant(bound) for bound in bounds):
+        low, high = (bound.value.numpy().item() for bound in bounds)
+        if -math.inf < low <= high < math.inf:
+            return op.clip(x, low, high)
+    for limit, bound in zip((op.maximum, op.minimum), bounds, strict=True):
+        x = x if bound is None else limit(x, bound)
+    return x
+
+
+def _pad(node: Node) -> relax.Expr:
+    """TVM emits TIR, and takes no negative pads in most modes."""
+    x = node.input(0)
+    shape = shape_of(x)
+    pads = np.zeros((2, len(shape)), int)
+    pads[:, node.values(3) or slice(None)] = np.reshape(node.attrs.get("pads") or node.values(1), (2, -1))
+    if (pads < 0).any():
+        begin, end = np.maximum(-pads, 0)
+        x = op.strided_slice(x, list(range(len(shape))), begin.tolist(), (shape - end).tolist())
+    if not (pads > 0).any():
+        return x
+    modes = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+    [value] = node.values(2) or [node.attrs.get("value", 0)]
+    return op.nn.pad(
+        x, np.maximum(pads, 0).T.ravel().tolist(), modes[node.text("mode", "constant")], float(value)
+    )
+
+
+def _chain(combine: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
+    """TVM stacks the inputs and reduces them, which is a copy and a reduction for an elementwise job."""
+    return lambda node: functools.reduce(combine, node.inputs)
+
+
+def _mean(node: Node) -> relax.Expr:
+    return op.divide(_chain(op.add)(node), relax.const(len(node.inputs), dtype_of(node.input(0))))
+
+
+def _pow(node: Node) -> relax.Expr:
+    """TVM refuses an exponent of another type. A square, as norms export it, needs no `pow` either."""
+    base, exponent = node.inputs
+    if is_constant(exponent) and not shape_of(exponent) and node.values(1) == [2]:
+        return op.multiply(base, base)
+    return op.power(
+        base, exponent if dtype_of(exponent) == dtype_of(base) else op.astype(exponent, dtype_of(base))
+    )
+
+
+def _gather(node: Node) -> relax.Expr:
+    """TVM wraps negative indices at run time, even constant ones."""
+    data, indices = node.inputs
+    if not is_constant(indices):
+        return node.convert_with_tvm()
+    axis = node.attrs.get("axis", 0)
+    extent, array = shape_of(data)[axis], indices.value.numpy()
+    if ((array < -extent) | (array >= extent)).any():
+        raise ValueError(f"an index is outside an axis of extent {extent}")
+    if array.ndim == 0:
+        index = int(array) % extent
+        return op.squeeze(op.strided_slice(data, [axis], [index], [index + 1]), [axis])
+    return op.take(data, constant((array % extent).astype(np.int32)), axis)
+
+
+def _dropout(node: Node) -> relax.Expr:
+    """TVM keeps it as an operator that nothing lowers."""
+    if any(node.values(2)):
+        raise ValueError("training mode is not supported")
+    return node.input(0)
+
+
+def _cast_like(node: Node) -> relax.Expr:
+    """Only the second input's type matters, so a constant stays one."""
+    x, dtype = node.input(0), dtype_of(node.input(1))
+    return constant(x.value.numpy().astype(dtype)) if is_constant(x) else op.astype(x, dtype)
+
+
+CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
+    "AveragePool": _windowed,
+    "CastLike": _cast_like,
+    "Clip": _clip,
+    "Conv": _windowed,
+    "ConvTranspose": _conv_transpose,
+    "Dropout": _dropout,
+    "Gather": _gather,
+    "Max": _chain(op.maximum),
+    "MaxPool": _windowed,
+    "Mean": _mean,
+    "Min": _chain(op.minimum),
+    "Pad": _pad,
+    "Pow": _pow,
+    "Resize": resize,
+    "Sum": _chain(op.add),
+}

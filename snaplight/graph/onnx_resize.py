@@ -1,0 +1,123 @@
+"""ONNX's Resize.
+
+TVM's converter assumes that the spatial axes come last, ignores `axes`, `antialias` and
+`keep_aspect_ratio_policy`, refuses the empty `scales` of opset 11, and samples at the ratio of the sizes
+where ONNX samples at the given scale. Here Relax's own resize takes the usual cases, and gathers the rest.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from snaplight.graph.onnx_node import Node, constant, dtype_of, shape_of
+
+RELAX_COORDINATES = (
+    "half_pixel",
+    "pytorch_half_pixel",
+    "asymmetric",
+    "align_corners",
+    "tf_half_pixel_for_nn",
+)
+SPATIAL_AXES = {"NCHW": (2, 3), "NHWC": (1, 2)}
+
+
+def resize(node: Node) -> relax.Expr:
+    if node.opset < 11:  # Opset 10 has no region of interest, and one way to sample.
+        node = replace(node, inputs=[node.input(0), None, node.input(1)], opset=11)
+        node = node.with_attrs(coordinate_transformation_mode=b"asymmetric", nearest_mode=b"floor")
+    if _coordinates(node) == "tf_crop_and_resize":
+        raise ValueError("tf_crop_and_resize is not supported")
+    x = node.input(0)
+    shape = shape_of(x)
+    sizes, scales = _sizes_and_scales(node, shape)
+    changed = [axis for axis, scale in enumerate(scales) if scale != 1]
+    if (
+        len(shape) == 4
+        and changed
+        and all(_relax_agrees(node, shape[a], sizes[a], scales[a]) for a in changed)
+    ):
+        for layout, axes in SPATIAL_AXES.items():
+            if set(changed) <= set(axes):
+                return _relax_resize(node, [sizes[axis] for axis in axes], layout)
+    for axis in changed:
+        x = node.builder.normalize(_resample(x, axis, _weights(node, shape[axis], sizes[axis], scales[axis])))
+    return x
+
+
+def _coordinates(node: Node) -> str:
+    return node.text("coordinate_transformation_mode", "half_pixel")
+
+
+def _sizes_and_scales(node: Node, shape: tuple[int, ...]) -> tuple[list[int], list[float]]:
+    axes = node.attrs.get("axes", range(len(shape)))
+    sizes, scales = list(shape), [1.0] * len(shape)
+    if not node.values(3):
+        for axis, scale in zip(axes, node.values(2), strict=True):
+            sizes[axis], scales[axis] = int(np.float32(scale) * np.float32(shape[axis])), scale
+        return sizes, scales
+    ratios = [size / shape[axis] for axis, size in zip(axes, node.values(3), strict=True)]
+    policy = node.text("keep_aspect_ratio_policy", "stretch")
+    for axis, ratio in zip(axes, ratios, strict=True):
+        scales[axis] = {"stretch": ratio, "not_larger": min(ratios), "not_smaller": max(ratios)}[policy]
+        sizes[axis] = int(scales[axis] * shape[axis] + 0.5)
+    return sizes, scales
+
+
+def _relax_agrees(node: Node, extent: int, size: int, scale: float) -> bool:
+    """Whether Relax's resize samples an axis where ONNX does."""
+    if _coordinates(node) not in RELAX_COORDINATES or (node.attrs.get("antialias") and scale < 1):
+        return False
+    if _coordinates(node) == "align_corners":
+        return size > 1
+    return math.isclose(scale * extent, size, rel_tol=1e-6)
+
+
+def _relax_resize(node: Node, size: list[int], layout: str) -> relax.Expr:
+    mode = node.text("mode", "nearest")
+    return op.image.resize2d(
+        node.input(0),
+        size,
+        layout=layout,
+        method="nearest_neighbor" if mode == "nearest" else mode,
+        coordinate_transformation_mode=_coordinates(node),
+        rounding_method=node.text("nearest_mode", "round_prefer_floor"),
+        cubic_alpha=node.attrs.get("cubic_coeff_a", -0.75),
+        cubic_exclude=node.attrs.get("exclude_outside", 0),
+    )
+
+
+def _weights(node: Node, extent: int, size: int, scale: float) -> np.ndarray:
+    """The [size, extent] matrix that resizes one axis: what the operator makes of an identity matrix."""
+    by_size = _coordinates(node) == "align_corners" or math.isclose(scale * extent, size, rel_tol=1e-6)
+    target = (
+        [None, constant(np.array([size, extent]))]
+        if by_size
+        else [constant(np.array([scale, 1], np.float32))]
+    )
+    attrs = {
+        name: value for name, value in node.attrs.items() if name not in ("axes", "keep_aspect_ratio_policy")
+    }
+    inputs = [constant(np.eye(extent, dtype=np.float32)), None, *target]
+    [weights] = replace(node, inputs=inputs, attrs=attrs, opset=19).evaluate()
+    if len(weights) != size:
+        raise ValueError(f"a scale of {scale:.4g} does not turn {extent} into {size}")
+    return weights
+
+
+def _resample(x: relax.Expr, axis: int, weights: np.ndarray) -> relax.Expr:
+    """Multiplies an axis by a sparse matrix, with one gather for each non-zero weight of a row."""
+    taps = np.argsort(weights == 0, axis=1, kind="stable")[:, : np.count_nonzero(weights, axis=1).max()]
+    along_axis = (-1,) + (1,) * (len(shape_of(x)) - axis - 1)
+    terms = []
+    for indices, factors in zip(taps.T, np.take_along_axis(weights, taps, 1).T, strict=True):
+        term = op.take(x, constant(indices.astype(np.int32)), axis)
+        if (factors != 1).any():
+            if "float" not in dtype_of(x):
+                raise ValueError("interpolation of integers is not supported")
+            term = op.multiply(term, constant(factors.astype(dtype_of(x)).reshape(along_axis)))
+        terms.append(term)
+    return functools.reduce(op.add, terms)
