@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
+import onnx.inliner
 import tvm
 from onnx import numpy_helper
 from tvm import relax
@@ -34,21 +35,32 @@ def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, 
     )
     if opset < OLDEST_OPSET:
         raise ModelError(f"opset {opset} is too old: convert the model to opset 11 or later")
+    if model.functions:
+        with _blame("cannot inline the model's functions"):
+            model = onnx.inliner.inline_local_functions(model)
     params = {
         name: relax.Var(_identifier(name, index), relax.TensorType(shape, dtype))
         for index, (name, (shape, dtype)) in enumerate(inputs.items())
     }
     builder = relax.BlockBuilder()
+    failure = None
     with builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
-            outputs = _Walk(builder, opset, dict(params)).graph(model.graph)
+            try:
+                outputs = _Walk(builder, opset, dict(params)).graph(model.graph)
+            except ModelError as error:  # A builder that is dropped in mid-function prints a warning.
+                outputs, failure = [], error
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
+    if failure:
+        raise failure
     return builder.get()
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    # Relax spells out an operator's whole definition where it means its name.
+    text = re.sub(r'ir\.Op\(.*?name="([\w.]+)".*?support_level=\d+\)', r"\1", str(error))
+    return text.strip().partition("\n")[0][:300] or type(error).__name__
 
 
 class _Walk:
@@ -56,19 +68,21 @@ class _Walk:
         self.builder = builder
         self.opset = opset
         self.values = values
+        self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
 
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
         for tensor in graph.initializer:
             with _blame(f"cannot read the weight {tensor.name!r}"):
                 self.values[tensor.name] = constant(numpy_helper.to_array(tensor))
         for proto in _live_nodes(graph):
-            op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"
-            with _blame(f"cannot import {op} (node {proto.name or proto.output[0]!r})"):
+            with _blame(_refusal(proto)):
                 self._add(proto)
         with _blame("cannot import the graph's outputs"):
             return [self._value(output.name) for output in graph.output]
 
     def _value(self, name: str) -> relax.Expr:
+        if name in self.unconverted:
+            raise ModelError(f"{_refusal(self.unconverted[name])}: its output {name!r} is not supported")
         if name not in self.values:
             raise ValueError(f"nothing computes {name!r}")
         return self.values[name]
@@ -79,9 +93,11 @@ class _Walk:
             raise NotImplementedError("the operator is not supported")
         inputs = [self._value(name) if name else None for name in proto.input]
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
-        attrs = {name: value for name, value in attrs.items() if value != []}
+        attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
         node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder)
-        self.values.update(zip(proto.output, self._outputs(node), strict=False))
+        outputs = self._outputs(node)
+        self.values.update(zip(proto.output, outputs, strict=False))
+        self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
 
     def _outputs(self, node: Node) -> list[relax.Expr]:
         if node.op == "Identity":
@@ -151,6 +167,11 @@ def _is_static(tensor: relax.TensorType) -> bool:
 
 def _identifier(name: str, index: int) -> str:
     return name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else f"_input{index}"
+
+
+def _refusal(node: onnx.NodeProto) -> str:
+    op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return f"cannot import {op} (node {node.name or ', '.join(node.output)!r})"
 
 
 @contextlib.contextmanager

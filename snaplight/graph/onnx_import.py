@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import onnx
-import onnx.inliner
 import tvm
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
 from snaplight.errors import InputError, ModelError
@@ -46,8 +45,6 @@ def import_onnx(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> 
     """
     inputs = onnx_inputs(read_onnx(model))
     fixed = _fix_shapes({name: shape for name, (shape, _) in inputs.items()}, shapes)
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
     return convert_graph(model, {name: (fixed[name], dtype) for name, (_, dtype) in inputs.items()})
 
 

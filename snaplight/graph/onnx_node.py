@@ -73,4 +73,4 @@ class Node:
             "", "", list(feeds), outputs, [node], [onnx.helper.make_opsetid("", self.opset)]
         )
         with np.errstate(all="ignore"):
-            return list(ReferenceEvaluator(function).run(None, feeds, attributes={}))
+            return [np.asarray(y) for y in ReferenceEvaluator(function).run(None, feeds, attributes={})]

@@ -68,7 +68,7 @@ def _clip(node: Node) -> relax.Expr:
 
 
 def _pad(node: Node) -> relax.Expr:
-    """TVM emits TIR, and takes no negative pads in most modes."""
+    """TVM emits TIR."""
     x = node.input(0)
     shape = shape_of(x)
     pads = np.zeros((2, len(shape)), int)
@@ -105,18 +105,18 @@ def _pow(node: Node) -> relax.Expr:
 
 
 def _gather(node: Node) -> relax.Expr:
-    """TVM wraps negative indices at run time, even constant ones."""
+    """TVM wraps even constant indices at run time, and its unchecked `take` prints a warning."""
     data, indices = node.inputs
-    if not is_constant(indices):
-        return node.convert_with_tvm()
     axis = node.attrs.get("axis", 0)
+    if not is_constant(indices):
+        return op.take(data, indices, axis, mode="wrap")
     extent, array = shape_of(data)[axis], indices.value.numpy()
     if ((array < -extent) | (array >= extent)).any():
         raise ValueError(f"an index is outside an axis of extent {extent}")
     if array.ndim == 0:
         index = int(array) % extent
         return op.squeeze(op.strided_slice(data, [axis], [index], [index + 1]), [axis])
-    return op.take(data, constant((array % extent).astype(np.int32)), axis)
+    return op.take(data, constant((array % extent).astype(np.int32)), axis, mode="clip")
 
 
 def _dropout(node: Node) -> relax.Expr:
@@ -132,20 +132,76 @@ def _cast_like(node: Node) -> relax.Expr:
     return constant(x.value.numpy().astype(dtype)) if is_constant(x) else op.astype(x, dtype)
 
 
+def _layer_norm(node: Node) -> relax.Expr:
+    """TVM returns zeros for the statistics, and takes the axes from the shape of the scale."""
+    x, scale, bias = (node.input(index) for index in range(3))
+    shape = shape_of(x)
+    axes = list(range(len(shape)))[node.attrs.get("axis", -1) :]
+    if node.outputs == 1 and all(v is None or shape_of(v) == shape[axes[0] :] for v in (scale, bias)):
+        return node.convert_with_tvm()
+    mean = op.mean(x, axes, keepdims=True)
+    epsilon = relax.const(node.attrs.get("epsilon", 1e-5), dtype_of(x))
+    inverse = op.rsqrt(op.add(op.variance(x, axes, keepdims=True), epsilon))
+    y = op.multiply(op.multiply(op.subtract(x, mean), inverse), scale)
+    return relax.Tuple([y if bias is None else op.add(y, bias), mean, inverse])
+
+
+def _lp_norm(node: Node) -> relax.Expr:
+    x, axis = node.input(0), node.attrs.get("axis", -1)
+    if node.attrs.get("p", 2) == 1:
+        norm = op.sum(op.abs(x), axis, keepdims=True)
+    else:
+        norm = op.sqrt(op.sum(op.multiply(x, x), axis, keepdims=True))
+    return op.where(op.equal(norm, relax.const(0, dtype_of(x))), x, op.divide(x, norm))
+
+
+def _celu(node: Node) -> relax.Expr:
+    x = node.input(0)
+    zero, one, alpha = (relax.const(value, dtype_of(x)) for value in (0, 1, node.attrs.get("alpha", 1)))
+    below = op.multiply(alpha, op.subtract(op.exp(op.divide(x, alpha)), one))
+    return op.add(op.nn.relu(x), op.minimum(below, zero))
+
+
+def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
+    """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
+
+    def convert(node: Node) -> relax.Expr:
+        for name, value in usual.items():
+            if node.attrs.get(name, value) != value:
+                raise ValueError(f"this value of {name!r} is not supported")
+        return node.convert_with_tvm()
+
+    return convert
+
+
+def _data_dependent(node: Node) -> relax.Expr:
+    """TVM's converter gives the output a static type, although it has one row for each result."""
+    raise ValueError("the shape of its output depends on the data")
+
+
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "AveragePool": _windowed,
+    "BatchNormalization": _only_with(training_mode=0),
     "CastLike": _cast_like,
+    "Celu": _celu,
     "Clip": _clip,
     "Conv": _windowed,
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "Gather": _gather,
+    "IsInf": _only_with(detect_negative=1, detect_positive=1),
+    "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
     "Max": _chain(op.maximum),
     "MaxPool": _windowed,
     "Mean": _mean,
     "Min": _chain(op.minimum),
+    "NonMaxSuppression": _data_dependent,
     "Pad": _pad,
     "Pow": _pow,
     "Resize": resize,
+    "RoiAlign": _only_with(mode=b"avg"),
+    "SpaceToDepth": _only_with(mode=b"DCR"),
     "Sum": _chain(op.add),
+    "Upsample": resize,
 }

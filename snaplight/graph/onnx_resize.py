@@ -26,8 +26,9 @@ SPATIAL_AXES = {"NCHW": (2, 3), "NHWC": (1, 2)}
 
 
 def resize(node: Node) -> relax.Expr:
-    if node.opset < 11:  # Opset 10 has no region of interest, and one way to sample.
-        node = replace(node, inputs=[node.input(0), None, node.input(1)], opset=11)
+    if node.opset < 11:  # Upsample and the first Resize have no region of interest, and one way to sample.
+        factors = node.input(1) if node.opset >= 9 else constant(np.array(node.attrs["scales"], np.float32))
+        node = replace(node, inputs=[node.input(0), None, factors], opset=11)
         node = node.with_attrs(coordinate_transformation_mode=b"asymmetric", nearest_mode=b"floor")
     if _coordinates(node) == "tf_crop_and_resize":
         raise ValueError("tf_crop_and_resize is not supported")
@@ -114,7 +115,7 @@ def _resample(x: relax.Expr, axis: int, weights: np.ndarray) -> relax.Expr:
     along_axis = (-1,) + (1,) * (len(shape_of(x)) - axis - 1)
     terms = []
     for indices, factors in zip(taps.T, np.take_along_axis(weights, taps, 1).T, strict=True):
-        term = op.take(x, constant(indices.astype(np.int32)), axis)
+        term = op.take(x, constant(indices.astype(np.int32)), axis, mode="clip")
         if (factors != 1).any():
             if "float" not in dtype_of(x):
                 raise ValueError("interpolation of integers is not supported")
