@@ -11,8 +11,6 @@ from benchmarks.adreno_cost.roofline import GPUS, Cost
 from benchmarks.adreno_cost.score import score
 from snaplight.runtime.plan import Image, Launch, LaunchPlan, Scalar
 
-HANDLE_BYTES = 8
-
 
 def score_plan(plan: LaunchPlan, gpu: int = 740) -> list[Cost]:
     """The cost of each launch. Scores are remembered, so an equal launch is scored once in a process."""
@@ -25,7 +23,7 @@ def _cost(gpu: int, launch: model.Launch, _aliases: tuple[int, ...]) -> Cost:
 
 
 def _aliases(launch: Launch) -> tuple[int, ...]:
-    """Which arguments share memory. DRAM traffic depends on it, but the model's launches compare without it."""
+    """Which arguments share memory. DRAM traffic depends on it, but equality of launches ignores it."""
     return tuple(map(launch.arguments.index, launch.arguments))
 
 
@@ -48,4 +46,4 @@ def _argument(plan: LaunchPlan, argument: int | Scalar) -> model.Argument:
         described = model.Memory(memory.nbytes, texel_bytes, memory.width, memory.height, handle=argument)
     else:
         described = model.Memory(memory.nbytes, handle=argument)
-    return model.Argument(HANDLE_BYTES, memory=described)
+    return model.Argument(model.HANDLE_BYTES, memory=described)

@@ -10,95 +10,113 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from .launch import Argument, Launch, Memory, Program
+from .launch import HANDLE_BYTES, Argument, Launch, Memory, Program, Triple
+
+Handle = tuple[str, str]  # a process, and an OpenCL object in it
 
 
 def layer_library() -> Path:
-    """The compiled layer, built into the cache on first use."""
+    """The compiled layer, built into the user's cache on first use."""
     source = Path(__file__).with_name("layer.c")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "adreno-cost"
-    library = cache / f"layer-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}.so"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snaplight"
+    library = cache / f"capture-layer-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}.so"
     if not library.exists():
+        cache.mkdir(parents=True, exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
-        subprocess.run(["gcc", "-O2", "-shared", "-fPIC", source, "-o", partial], check=True)
+        command = ["gcc", "-O2", "-shared", "-fPIC", str(source), "-o", str(partial)]
+        try:
+            subprocess.run(command, check=True)
+        except (FileNotFoundError, subprocess.CalledProcessError) as error:
+            raise OSError(
+                "capturing needs gcc and the OpenCL headers: apt install gcc opencl-c-headers"
+            ) from error
         partial.rename(library)
     return library
 
 
+def start_trace(trace: Path, dry: bool = False) -> dict[str, str]:
+    """Empties the trace, and returns the environment variables that make a process record into it."""
+    trace.write_text("")
+    layers = filter(None, [str(layer_library()), os.environ.get("OPENCL_LAYERS")])
+    variables = {
+        "OPENCL_LAYERS": ":".join(layers),
+        "ADRENO_COST_TRACE": str(trace.resolve()),
+        "PYOPENCL_NO_CACHE": "1",
+    }
+    return variables | {"ADRENO_COST_DRY": "1"} if dry else variables
+
+
 def record(command: list[str], trace: Path, dry: bool) -> int:
     """Runs the command, with its output on stderr, and returns its exit status."""
-    trace.write_text("")
-    layers = [str(layer_library()), *filter(None, [os.environ.get("OPENCL_LAYERS")])]
-    env = dict(
-        os.environ,
-        OPENCL_LAYERS=":".join(layers),
-        ADRENO_COST_TRACE=str(trace.resolve()),
-        PYOPENCL_NO_CACHE="1",
-    )
-    if dry:
-        env["ADRENO_COST_DRY"] = "1"
-    return subprocess.run(command, env=env, stdout=sys.stderr).returncode
+    return subprocess.run(command, env=os.environ | start_trace(trace, dry), stdout=sys.stderr).returncode
 
 
 def read_trace(trace: Path) -> list[Launch]:
+    replay = _Replay()
     try:
-        return replay(trace.read_text().splitlines())
-    except (IndexError, TypeError, ValueError) as error:
+        for line in trace.read_text().splitlines():
+            process, event, handle, *fields = line.split(" ")
+            getattr(replay, f"on_{event}")((process, handle), *fields)
+    except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{trace} is not a complete trace ({error})") from error
+    return replay.launches
 
 
-def replay(lines: list[str]) -> list[Launch]:
-    """Follows the events. Handles are reused once released, so only the latest meaning of each one counts."""
-    programs: dict[tuple[str, str], Program | None] = {}
-    imported: set[tuple[str, str]] = set()
-    binaries: dict[str, Program | None] = {}
-    memories: dict[tuple[str, int], Memory] = {}
-    arguments: dict[tuple[str, str], dict[int, Argument]] = defaultdict(dict)
-    launches = []
-    for line in lines:
-        pid, event, handle, *fields = line.split(" ")
-        key = pid, handle
-        if event == "source":
-            programs[key] = Program(bytes.fromhex(fields[0]).decode(errors="replace").rstrip("\0"))
-            imported.discard(key)
-        elif event == "build":
-            if (program := programs.get(key)) and key not in imported:
-                programs[key] = replace(program, options=bytes.fromhex(fields[0]).decode())
-        elif event == "export":
-            binaries[fields[0]] = programs.get(key)
-        elif event == "import":
-            programs[key] = binaries.get(fields[0])
-            imported.add(key)
-        elif event == "memory":
-            memories[pid, int(handle)] = Memory(*map(int, fields), handle=int(handle))
-        elif event == "argument":
-            value = bytes.fromhex(fields[2])
-            memory = memories.get((pid, int.from_bytes(value, "little"))) if len(value) == 8 else None
-            arguments[key][int(fields[0])] = Argument(int(fields[1]), b"" if memory else value, memory)
-        elif event == "launch":
-            size, local, offset = (tuple(map(int, fields[2 + i :: 3])) for i in range(3))
-            given = tuple(arguments[key].get(i) for i in range(max(arguments[key], default=-1) + 1))
-            launches.append(
-                Launch(
-                    programs.get((pid, fields[0])),
-                    fields[1],
-                    size,
-                    local if all(local) else None,
-                    offset,
-                    given,
-                )
-            )
-        else:
-            raise ValueError(f"unknown event {event!r}")
-    return launches
+class _Replay:
+    """Follows the events of layer.c. Handles are reused once released, so the latest meaning counts."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Handle, Program | None] = {}
+        self.imported: set[Handle] = set()
+        self.binaries: dict[str, Program | None] = {}  # by digest
+        self.memories: dict[Handle, Memory] = {}
+        self.arguments: defaultdict[Handle, dict[int, Argument]] = defaultdict(dict)
+        self.launches: list[Launch] = []
+
+    def on_source(self, program: Handle, text: str) -> None:
+        self.programs[program] = Program(bytes.fromhex(text).decode(errors="replace").rstrip("\0"))
+        self.imported.discard(program)
+
+    def on_build(self, program: Handle, options: str) -> None:
+        if (known := self.programs.get(program)) and program not in self.imported:
+            self.programs[program] = replace(known, options=bytes.fromhex(options).decode())
+
+    def on_export(self, program: Handle, digest: str) -> None:
+        self.binaries[digest] = self.programs.get(program)
+
+    def on_import(self, program: Handle, digest: str) -> None:
+        self.programs[program] = self.binaries.get(digest)
+        self.imported.add(program)
+
+    def on_memory(self, memory: Handle, *sizes: str) -> None:
+        size, texel_bytes, width, height = map(int, sizes)
+        self.memories[memory] = Memory(size, texel_bytes, width, height, handle=int(memory[1]))
+
+    def on_argument(self, kernel: Handle, position: str, size: str, data: str) -> None:
+        value = bytes.fromhex(data)
+        as_handle = kernel[0], str(int.from_bytes(value, "little"))
+        memory = self.memories.get(as_handle) if len(value) == HANDLE_BYTES else None
+        self.arguments[kernel][int(position)] = Argument(int(size), b"" if memory else value, memory)
+
+    def on_launch(self, kernel: Handle, program: str, name: str, *sizes: str) -> None:
+        grid, group, offset = (_triple(sizes[i::3]) for i in range(3))
+        given = self.arguments[kernel]
+        arguments = tuple(given.get(i) for i in range(max(given, default=-1) + 1))
+        source = self.programs.get((kernel[0], program))
+        self.launches.append(Launch(source, name, grid, group if all(group) else None, offset, arguments))
+
+
+def _triple(fields: tuple[str, ...]) -> Triple:
+    x, y, z = map(int, fields)
+    return x, y, z
 
 
 def last_pass(launches: list[Launch]) -> list[Launch]:
     """One period of the longest run of repeats that ends the list; the whole list if nothing repeats."""
-    ids: dict[tuple, int] = {}
+    numbers: dict[Launch, int] = {}
     tail = [
-        ids.setdefault((x.program, x.kernel, x.global_size, x.local_size), len(ids))
-        for x in reversed(launches)
+        numbers.setdefault(replace(launch, offset=(0, 0, 0), arguments=()), len(numbers))
+        for launch in reversed(launches)
     ]
     best, covered = len(tail), 0
     for period in range(1, len(tail) // 2 + 1):

@@ -10,13 +10,15 @@ import tempfile
 from pathlib import Path
 
 from . import Unsupported, capture, report
-from .launch import Argument, Launch, Memory, Program, Triple
+from .frontend import UNROLL, kernel_function
+from .launch import HANDLE_BYTES, Argument, Launch, Memory, Program, Triple
+from .llvm import LOCAL_POINTER
 from .roofline import GPUS, Cost, Gpu
-from .score import LOCAL_POINTER, function, score
+from .score import score
 
-USAGE = """adreno-cost [options] -- COMMAND...
-       adreno-cost [options] FILE.trace
-       adreno-cost [options] FILE.cl --kernel K --global a,b,c [--local a,b,c] [--arg NAME=VALUE]..."""
+USAGE = """%(prog)s [options] -- COMMAND...
+       %(prog)s [options] FILE.trace
+       %(prog)s [options] FILE.cl --kernel K --global a,b,c [--local a,b,c] [--arg NAME=VALUE]..."""
 SCALARS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "half": "e", "float": "f"}
 
 
@@ -24,12 +26,13 @@ def triple(text: str) -> Triple:
     sizes = [int(x) for x in text.split(",")]
     if len(sizes) > 3 or min(sizes) < 1:
         raise ValueError(text)
-    return tuple(sizes + [1] * (3 - len(sizes)))
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="adreno-cost",
+        prog="python -m benchmarks.adreno_cost",
         usage=USAGE,
         allow_abbrev=False,
         description="Models the time of OpenCL kernels on an Adreno GPU. Never checked against a phone.",
@@ -65,14 +68,14 @@ def file_launch(options: argparse.Namespace) -> Launch:
     program = Program(options.file.read_text(), options.options)
     given = dict(text.partition("=")[::2] for text in options.arg)
     arguments: list[Argument | None] = []
-    for i, (type_, name) in enumerate(function(program, options.kernel).parameters):
+    for i, (type_, name) in enumerate(kernel_function(program, options.kernel, UNROLL).parameters):
         text = given.pop(name[1:], None)
         if text is None:
             arguments.append(None)
         elif type_ == LOCAL_POINTER:
             arguments.append(Argument(int(text)))
         elif type_.startswith(("ptr", "target")):
-            arguments.append(Argument(8, memory=Memory(int(text), handle=i)))
+            arguments.append(Argument(HANDLE_BYTES, memory=Memory(int(text), handle=i)))
         else:
             element = type_.strip("<>").split()[-1]
             value = b"".join(
@@ -107,45 +110,45 @@ def score_all(gpu: Gpu, launches: list[Launch], show_assembly: bool) -> list[rep
     return [(launch, costs[launch]) for launch in launches]
 
 
-def main() -> int:
-    words = sys.argv[1:]
+def parse_command_line(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The options, and the command after "--"."""
     cut = words.index("--") if "--" in words else len(words)
     parser, command = make_parser(), words[cut + 1 :]
     options = parser.parse_args(words[:cut])
     if bool(command) == bool(options.file):
         parser.error("give either a file or -- COMMAND")
-    is_source = options.file and options.file.suffix != ".trace"
-    if is_source and not (options.kernel and options.global_size):
+    if options.file and options.file.suffix != ".trace" and not (options.kernel and options.global_size):
         parser.error("a source file needs --kernel and --global")
     if options.last is not None and options.last < 1:
         parser.error("--last needs a positive number")
+    return options, command
+
+
+def load_launches(options: argparse.Namespace, command: list[str]) -> list[Launch]:
+    if options.file and options.file.suffix != ".trace":
+        return [file_launch(options)]
+    launches = command_launches(options, command) if command else capture.read_trace(options.file)
+    if not launches:
+        raise ValueError("no launch was captured; the program's OpenCL loader must honour OPENCL_LAYERS")
+    return launches
+
+
+def main(words: list[str] | None = None) -> int:
+    """Returns 0; 1 if a kernel is unsupported; 2 for bad usage, a failed command or an empty capture."""
+    options, command = parse_command_line(sys.argv[1:] if words is None else words)
     try:
-        launches = (
-            [file_launch(options)]
-            if is_source
-            else command_launches(options, command)
-            if command
-            else capture.read_trace(options.file)
-        )
-        if not launches:
-            raise ValueError(
-                "no launch was captured; the program must reach OpenCL through a loader that honours OPENCL_LAYERS"
-            )
+        chosen = launches = load_launches(options, command)
     except (OSError, ValueError, struct.error, Unsupported) as error:
         print(f"adreno-cost: {error}", file=sys.stderr)
         return 1 if isinstance(error, Unsupported) else 2
-    chosen = (
-        launches[-options.last :]
-        if options.last
-        else capture.last_pass(launches)
-        if options.last_pass
-        else launches
-    )
+    if options.last:
+        chosen = launches[-options.last :]
+    elif options.last_pass:
+        chosen = capture.last_pass(launches)
     gpu = GPUS[options.gpu]
     results = score_all(gpu, chosen, options.asm)
-    print(
-        json.dumps(report.summary(gpu, results, len(launches)))
-        if options.json
-        else report.table(gpu, results, len(launches))
-    )
+    if options.json:
+        print(json.dumps(report.summary(gpu, results, len(launches))))
+    else:
+        print(report.table(gpu, results, len(launches)))
     return int(any(isinstance(cost, str) for _, cost in results))

@@ -1,22 +1,25 @@
-"""Compiles a kernel with ir3, Mesa's Adreno compiler, in a child process because Mesa aborts on what it dislikes."""
+"""Compiles a kernel with ir3, Mesa's Adreno compiler."""
 
 from __future__ import annotations
 
 import ctypes
+import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from tinygrad.runtime.autogen import mesa
 
 from . import Unsupported
-from .frontend import Function
-from .launch import Triple
-from .translate import Translator
+from .launch import Variant
+from .llvm import Function
+from .translate import translate
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,7 @@ class Shader:
     texture_images: tuple[int, ...]  # for each texture slot, which of the kernel's images it holds
 
 
-def _compile(
-    gpu_id: int, chip_id: int, function: Function, local_size: Triple, has_offset: bool, local_bytes: int
-) -> Shader:
+def _compile(gpu_id: int, chip_id: int, function: Function, variant: Variant) -> Shader:
     mesa.glsl_type_singleton_init_or_ref()
     device = mesa.struct_fd_dev_id(gpu_id=gpu_id, chip_id=chip_id)
     about = mesa.fd_dev_info(device)
@@ -40,7 +41,7 @@ def _compile(
         disable_cache=True, storage_16bit=True, storage_8bit=True, push_ubo_with_preamble=True
     )
     compiler = mesa.ir3_compiler_create(None, device, about, features)
-    nir = Translator(compiler, function, local_size, has_offset, local_bytes).translate()
+    nir = translate(compiler, function, variant)
     array_bytes = nir.contents.scratch_size
     options = mesa.struct_ir3_shader_options(
         api_wavesize=mesa.IR3_SINGLE_OR_DOUBLE, real_wavesize=mesa.IR3_SINGLE_OR_DOUBLE
@@ -51,51 +52,51 @@ def _compile(
     )
     if not pointer:
         raise Unsupported("Mesa could not compile it")
-    variant = pointer.contents
-    info, textures = variant.info, variant.image_mapping
+    compiled = pointer.contents
+    info, textures = compiled.info, compiled.image_mapping
     if info.max_waves < 1:
         raise Unsupported("its local memory does not fit")
     return Shader(
-        ctypes.string_at(variant.disasm_info.disasm).decode(),
-        max(info.max_reg + 1, (info.max_half_reg + 2) // 2),
-        info.subgroup_size,
-        info.max_waves,
-        array_bytes,
-        variant.pvtmem_size,
-        tuple(textures.tex_to_image[: textures.num_tex]),
+        assembly=ctypes.string_at(compiled.disasm_info.disasm).decode(),
+        registers=max(info.max_reg + 1, (info.max_half_reg + 2) // 2),
+        wave_size=info.subgroup_size,
+        max_waves=info.max_waves,
+        array_bytes=array_bytes,
+        private_bytes=compiled.pvtmem_size,
+        texture_images=tuple(textures.tex_to_image[: textures.num_tex]),
     )
 
 
-def _child(pipe: Connection, log: int, arguments: tuple) -> None:
+def _child(pipe: Connection, log: int, work: Callable[[], Shader]) -> None:
+    """Sends the shader, or why there is none."""
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.disable()  # an inherited one would report Mesa's aborts on the parent's terminal
     gc.disable()  # a collection would copy every page of the parent that holds an object
     sys.setrecursionlimit(20000)
     try:
-        pipe.send(_compile(*arguments))
+        pipe.send(work())
     except Exception as error:
         pipe.send(str(error) if isinstance(error, Unsupported) else f"translation failed: {error!r}")
 
 
-def compile_kernel(
-    gpu_id: int, chip_id: int, function: Function, local_size: Triple, has_offset: bool, local_bytes: int
-) -> Shader:
+def compile_kernel(gpu_id: int, chip_id: int, function: Function, variant: Variant) -> Shader:
+    """Works in a child process, because Mesa aborts on what it dislikes."""
+    work = functools.partial(_compile, gpu_id, chip_id, function, variant)
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryFile("w+", errors="replace") as log, receiver:
-        child = context.Process(
-            target=_child,
-            args=(sender, log.fileno(), (gpu_id, chip_id, function, local_size, has_offset, local_bytes)),
-        )
+        child = context.Process(target=_child, args=(sender, log.fileno(), work))
         child.start()
         sender.close()
         try:
-            result = receiver.recv()
+            result: Shader | str = receiver.recv()
         except EOFError:
             child.join()
             log.seek(0)
-            lines = [x.strip() for x in log if x.strip()] or [f"status {child.exitcode}"]
-            result = "Mesa aborted: " + next((x for x in lines if "error" in x.lower()), lines[-1])[-200:]
+            lines = [line.strip() for line in log if line.strip()] or [f"status {child.exitcode}"]
+            cause = next((line for line in lines if "error" in line.lower()), lines[-1])
+            result = f"Mesa aborted: {cause[-200:]}"
         child.join()
     if isinstance(result, str):
         raise Unsupported(result)

@@ -13,21 +13,24 @@ from . import Unsupported
 from .ir3 import Shader
 
 # Sixteen bits of state: (file, index). Half registers overlay the full ones, so cells are the common unit.
-# Files: "r" registers, "s" registers shared by a wave, "c" constants, "u" the uniform buffer, "p" predicates, "m" spill slots.
+# Files: "r" registers, "s" registers shared by a wave, "c" constants, "u" the uniform buffer,
+# "p" predicates, "m" spill slots.
 Cell = tuple[str, int]
+NO_IMAGE = -1
 FIRST_SHARED = 48 * 4
 SPILL_REACH = 4096  # beyond this offset a spill's address no longer shows in the instruction
 BRANCHES = ("br", "bany", "ball", "braa", "brao")
 SPECIAL_FUNCTIONS = ("rcp", "rsq", "sqrt", "log2", "exp2", "sin", "cos", "hrsq", "hlog2", "hexp2")
+INSTRUCTION = re.compile(r"((?:\(\w+\)\s*)*)([a-z][\w.]*)\s*(.*)")  # flags, opcode, operands
 FREE = ("shps", "shpe", "getone", "lock", "unlock", "fence", "resinfo")
 
 
 class Event(NamedTuple):
-    """Something that costs time: an issue slot (half, full, special, nop, barrier) or one work-item's memory request."""
+    """An issue slot (half, full, special, nop, barrier), or one work-item's memory request."""
 
     kind: str
     size: int = 0  # bytes
-    image: int = -1
+    image: int = NO_IMAGE  # which of the kernel's images
 
 
 @dataclass(frozen=True)
@@ -98,131 +101,165 @@ def initial_moves(assembly: str) -> list[Assignment]:
     return [Assignment("mov", (target,), (source,)) for target, source in moves]
 
 
-def memory(block: Block, opcode: str, operands: list[str], shader: Shader) -> None:
-    """Adds a memory instruction to the block."""
-    name, *suffixes = opcode.split(".")
-    if name == "isam":
-        type_, mask, first = re.match(r"\((\w+)\)\((\w+)\)(.*)", operands[0]).groups()
-        image = shader.texture_images[int(operands[-1].removeprefix("t#"))]
-        block.events[Event("texel", int(type_[1:]) // 2, image)] += 1
-        block.assignments.append(Assignment(name, tuple(operand(first, "xyzw".index(x)) for x in mask)))
-    elif name in ("ldib", "stib"):
-        count, resource, typed = int(suffixes[4]), int(operands[-1]), suffixes[1] == "typed"
-        size = count * (
-            1 if typed and not resource else int(suffixes[3][1:]) // 8
-        )  # buffers are typed only for bytes
-        kinds = ("texel", "image_store") if resource else ("load", "store")
-        block.events[Event(kinds[name == "stib"], size, resource - 1)] += 1
+def _number(pattern: str, text: str) -> int:
+    """The number that the pattern's group matches, or zero."""
+    found = re.search(pattern, text)
+    return int(found[1]) if found else 0
+
+
+class _Parser:
+    """Adds one line after another to the last block."""
+
+    def __init__(self, shader: Shader) -> None:
+        self.shader = shader
+        self.blocks = [Block(assignments=initial_moves(shader.assembly))]
+        self.labels: dict[str, int] = {}
+        self.jumps: list[tuple[Block, str]] = []
+        self.predicated_regions = 0
+        self.constant_base = 0  # the address register a1.x
+
+    @property
+    def block(self) -> Block:
+        return self.blocks[-1]
+
+    def start_block(self, falls_through: bool = True, label: str = "") -> None:
+        if falls_through:
+            self.block.successors.append(len(self.blocks))
+        self.labels[label] = len(self.blocks)
+        self.blocks.append(Block())
+
+    def instruction(self, flags: str, opcode: str, operands: list[str]) -> None:
+        name, events = opcode.split(".")[0], self.block.events
+        issues = 1 + _number(r"\(rpt(\d)\)", flags)
+        events[Event("nop")] += _number(r"\(nop(\d)\)", flags) + (issues if name == "nop" else 0)
+        if name == "shpe":  # the preamble runs once per launch, so it is evaluated but not charged
+            for earlier in self.blocks:
+                earlier.events.clear()
+        elif name in (*BRANCHES, "jump"):
+            events[Event("full")] += 1
+            self.branch(name, operands)
+        elif name in ("predt", "predf", "prede"):
+            events[Event("full")] += 1
+            self.predicate(name)
+        elif name == "bar":
+            events[Event("barrier")] += 1
+        elif name == "mova1":
+            self.constant_base = operand(operands[1]).constant
+        elif name in ("isam", "ldib", "stib", "ldl", "stl", "ldp", "stp"):
+            events[Event("full")] += 1
+            access = self.sample if name == "isam" else self.resource if name.endswith("ib") else self.scratch
+            access(opcode, operands)
+        elif name in (*FREE, "nop", "end"):
+            pass
+        elif name in ("ldg", "stg", "sam", "atomic") or not operands[0]:
+            raise Unsupported(f"the ir3 instruction {opcode}")
+        elif not re.fullmatch(r"ldc\.\d+\.k\.imm", opcode):
+            self.compute(opcode, operands, issues)
+
+    def branch(self, name: str, operands: list[str]) -> None:
+        *terms, target = operands
+        self.block.condition, self.block.needs_all = tuple(map(operand, terms)), name != "brao"
+        self.jumps.append((self.block, target.removeprefix("#")))
+        self.start_block(falls_through=name != "jump")
+
+    def predicate(self, name: str) -> None:
+        """predt or predf starts an if, or the else of an open one, and prede ends either."""
+        opened = f"pred{self.predicated_regions}"
+        if name == "prede":
+            self.start_block(label=opened)
+            return
+        is_else = self.predicated_regions > 0 and opened not in self.labels
+        self.predicated_regions += 1
+        self.block.condition = () if is_else else (operand("!p0.x" if name == "predt" else "p0.x"),)
+        self.jumps.append((self.block, f"pred{self.predicated_regions}"))
+        self.start_block(falls_through=not is_else, label=opened if is_else else "")
+
+    def sample(self, opcode: str, operands: list[str]) -> None:
+        """A read through the texture unit."""
+        found = re.match(r"\(\w(\d+)\)\((\w+)\)(.*)", operands[0])
+        if not found:
+            raise Unsupported(f"the ir3 instruction {opcode} {operands[0]}")
+        bits, mask, first = found.groups()
+        image = self.shader.texture_images[int(operands[-1].removeprefix("t#"))]
+        self.block.events[Event("texel", 4 * int(bits) // 8, image)] += 1
+        targets = tuple(operand(first, "xyzw".index(component)) for component in mask)
+        self.block.assignments.append(Assignment("isam", targets))
+
+    def resource(self, opcode: str, operands: list[str]) -> None:
+        """A load or store. Resource 0 holds all buffers, and the others are images."""
+        name, *suffixes = opcode.split(".")
+        count, resource = int(suffixes[4]), int(operands[-1])
+        is_bytes = suffixes[1] == "typed" and not resource  # buffers are typed only for bytes
+        size = count * (1 if is_bytes else int(suffixes[3][1:]) // 8)
+        load, store = ("texel", "image_store") if resource else ("load", "store")
+        self.block.events[Event(store if name == "stib" else load, size, resource - 1)] += 1
         if name == "ldib":
-            block.assignments.append(Assignment(name, tuple(operand(operands[0], i) for i in range(count))))
-    else:
-        storing, count, size = name[0] == "s", int(operands[2]), int(suffixes[0][1:]) // 8
-        block.events[
-            Event(
-                ("local" if name[2] == "l" else "private") + ("_store" if storing else "_load"), count * size
+            self.block.assignments.append(
+                Assignment(name, tuple(operand(operands[0], i) for i in range(count)))
             )
-        ] += 1
-        register, address = (
-            "h" * (size < 4) + operands[storing].replace("(last)", "").lstrip("h"),
-            operands[not storing],
-        )
-        offset = int((re.findall(r"\+(\d+)\]", address) or [0])[0])
-        spill = name[2] == "p" and shader.array_bytes <= offset and shader.private_bytes <= SPILL_REACH
+
+    def scratch(self, opcode: str, operands: list[str]) -> None:
+        """A load or store of local or private memory. Only spilled registers keep their values."""
+        name, type_, *_ = opcode.split(".")
+        storing, private, count, size = name[0] == "s", name[2] == "p", int(operands[2]), int(type_[1:]) // 8
+        kind = f"{'private' if private else 'local'}_{'store' if storing else 'load'}"
+        self.block.events[Event(kind, count * size)] += 1
+        address, register = operands[:2] if storing else operands[1::-1]
+        register = "h" * (size < 4) + register.replace("(last)", "").lstrip("h")
+        offset = _number(r"\+(\d+)\]", address)
+        is_spill = private and self.shader.array_bytes <= offset and self.shader.private_bytes <= SPILL_REACH
+        if storing and not is_spill:
+            return
         for i in range(count):
-            at = (offset + i * size) // 2
-            slot = (
-                Operand(tuple(("m", at + k) for k in range(max(size // 2, 1))), half=size < 4)
-                if spill
-                else Operand()
-            )
-            if spill or not storing:
-                target, source = (slot, operand(register, i)) if storing else (operand(register, i), slot)
-                block.assignments.append(Assignment("mov", (target,), (source,)))
+            cells = tuple(("m", (offset + i * size) // 2 + k) for k in range(max(size // 2, 1)))
+            slot = Operand(cells, half=size < 4) if is_spill else Operand()
+            self.move(*((slot, operand(register, i)) if storing else (operand(register, i), slot)))
 
-
-def compute(block: Block, opcode: str, operands: list[str], repeats: int, const_base: int) -> None:
-    """Adds an instruction that works on registers and constants to the block."""
-    name = opcode.split(".")[0]
-    if "<" in operands[0] or name in ("gat", "sct"):
-        raise Unsupported(f"the ir3 instruction {opcode} {operands[0]}")
-    half = operand(operands[0]).half and (operands[0][0] != "p" or operand(operands[1]).half)
-    block.events[Event("special" if name in SPECIAL_FUNCTIONS else "half" if half else "full")] += repeats
-    if name == "stc":
-        at = const_base * ("a1.x" in operands[0]) + int((re.findall(r"(\d+)\]", operands[0]) or [0])[0])
-        block.assignments += [
-            Assignment("mov", (word("c", at + i),), (operand(operands[1], i),))
-            for i in range(int(operands[2]))
-        ]
-    elif found := re.fullmatch(r"ldc(?:\.u)?\.offset(\d)\.(\d)\.imm", opcode):
-        for i in range(int(found[2])):
-            source = (
-                word("u", 4 * int(operands[1]) + int(found[1]) + i) if operands[1].isdigit() else Operand()
-            )
-            block.assignments.append(Assignment("mov", (operand(operands[0], i),), (source,)))
-    elif name == "swz":
-        block.assignments.append(
-            Assignment("mov", tuple(map(operand, operands[:2])), tuple(map(operand, operands[2:])))
+    def compute(self, opcode: str, operands: list[str], issues: int) -> None:
+        """An instruction that works on registers and constants."""
+        name, target = opcode.split(".")[0], operands[0]
+        if "<" in target or name in ("gat", "sct"):
+            raise Unsupported(f"the ir3 instruction {opcode} {target}")
+        half = operand(target).half and (target[0] != "p" or operand(operands[1]).half)
+        self.block.events[Event("special" if name in SPECIAL_FUNCTIONS else "half" if half else "full")] += (
+            issues
         )
-    elif name != "alias":  # an alias names a texture coordinate and writes no register
-        for i in range(repeats):
-            sources = tuple(operand(x, i * ("(r)" in x)) for x in operands[1:])
-            block.assignments.append(Assignment(opcode, (operand(operands[0], i),), sources))
+        if name == "stc":
+            at = self.constant_base * ("a1.x" in target) + _number(r"(\d+)\]", target)
+            for i in range(int(operands[2])):
+                self.move(word("c", at + i), operand(operands[1], i))
+        elif found := re.fullmatch(r"ldc(?:\.u)?\.offset(\d)\.(\d)\.imm", opcode):
+            for i in range(int(found[2])):
+                known = operands[1].isdigit()
+                source = word("u", 4 * int(operands[1]) + int(found[1]) + i) if known else Operand()
+                self.move(operand(target, i), source)
+        elif name == "swz":
+            registers = tuple(map(operand, operands))
+            self.block.assignments.append(Assignment("mov", registers[:2], registers[2:]))
+        elif name != "alias":  # an alias names a texture coordinate and writes no register
+            for i in range(issues):
+                sources = tuple(operand(text, i if "(r)" in text else 0) for text in operands[1:])
+                self.block.assignments.append(Assignment(opcode, (operand(target, i),), sources))
+
+    def move(self, target: Operand, source: Operand) -> None:
+        self.block.assignments.append(Assignment("mov", (target,), (source,)))
 
 
 def parse(shader: Shader) -> list[Block]:
     """The blocks in program order; the last one ends the kernel."""
-    blocks = [Block(assignments=initial_moves(shader.assembly))]
-    labels: dict[str, int] = {}
-    jumps: list[tuple[Block, str]] = []
-    predicated, const_base = 0, 0
-
-    def start_block(falls_through: bool = True, label: str = "") -> None:
-        blocks[-1].successors += [len(blocks)] * falls_through
-        labels[label] = len(blocks)
-        blocks.append(Block())
-
+    parser = _Parser(shader)
     for line in shader.assembly.splitlines()[1:]:
         if not line or line[0] in ";@":
             continue
-        if found := re.fullmatch(r"(l\d+):", line):
-            start_block(label=found[1])
-            continue
-        if not (found := re.fullmatch(r"((?:\(\w+\)\s*)*)([a-z][\w.]*)\s*(.*)", line.strip())):
+        if label := re.fullmatch(r"(l\d+):", line):
+            parser.start_block(label=label[1])
+        elif found := INSTRUCTION.fullmatch(line.strip()):
+            flags, opcode, operands = found.groups()
+            parser.instruction(flags, opcode, [text.strip() for text in operands.split(",")])
+            if opcode == "end":
+                break
+        else:
             raise Unsupported(f"the disassembly line {line!r}")
-        flags, opcode, operands = found[1], found[2], [x.strip() for x in found[3].split(",")]
-        name, block = opcode.split(".")[0], blocks[-1]
-        repeats, nops = (int((re.findall(rf"\({flag}(\d)\)", flags) or [0])[0]) for flag in ("rpt", "nop"))
-        block.events[Event("nop")] += nops + (name == "nop") * (1 + repeats)
-        if name == "end":
-            break
-        if name == "shpe":  # the preamble runs once per launch, so it is evaluated but not charged
-            for earlier in blocks:
-                earlier.events.clear()
-        elif name in BRANCHES or name == "jump":
-            block.events[Event("full")] += 1
-            block.condition, block.needs_all = tuple(map(operand, operands[:-1])), name != "brao"
-            jumps.append((block, operands[-1][1:]))
-            start_block(falls_through=name != "jump")
-        elif name in ("predt", "predf", "prede"):  # an if, perhaps an else, and their end
-            block.events[Event("full")] += 1
-            is_else = name != "prede" and predicated and f"pred{predicated}" not in labels
-            opened = f"pred{predicated}"
-            if name != "prede":
-                predicated += 1
-                block.condition = () if is_else else (operand("!p0.x" if name == "predt" else "p0.x"),)
-                jumps.append((block, f"pred{predicated}"))
-            start_block(falls_through=not is_else, label=opened if is_else or name == "prede" else "")
-        elif name == "bar":
-            block.events[Event("barrier")] += 1
-        elif name == "mova1":
-            const_base = operand(operands[1]).constant
-        elif name in ("isam", "ldib", "stib", "ldl", "stl", "ldp", "stp"):
-            block.events[Event("full")] += 1
-            memory(block, opcode, operands, shader)
-        elif name in ("ldg", "stg", "sam", "atomic") or (not operands[0] and name not in (*FREE, "nop")):
-            raise Unsupported(f"the ir3 instruction {opcode}")
-        elif name not in (*FREE, "nop") and not re.fullmatch(r"ldc\.\d+\.k\.imm", opcode):
-            compute(block, opcode, operands, 1 + repeats, const_base)
-    for block, label in jumps:
-        block.successors.insert(0, labels[label])
-    return blocks
+    for block, target in parser.jumps:
+        block.successors.insert(0, parser.labels[target])
+    return parser.blocks

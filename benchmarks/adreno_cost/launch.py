@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 Triple = tuple[int, int, int]
+HANDLE_BYTES = 8  # of a cl_mem argument
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,12 @@ class Launch:
     local_size: Triple | None
     offset: Triple = (0, 0, 0)
     arguments: tuple[Argument | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a kernel's machine code depends on, besides its source and the GPU."""
+
+    local_size: Triple
+    has_offset: bool
+    local_bytes: int  # of __local arguments

@@ -49,9 +49,9 @@ DIRECT = {
 }
 
 
-def recipes(b: Builder, kind: str) -> dict[str, Callable[..., Def]]:
+def recipes(nir: Builder, kind: str) -> dict[str, Callable[..., Def]]:
     """Functions of one component. `kind` is "f", "i" or "u", after the first argument's type."""
-    op = b.alu
+    op = nir.alu
 
     def exp(x: Def, scale: float = 1.0) -> Def:
         return op("fexp2", op("fmul", x, scale * LOG2_E))
@@ -77,7 +77,7 @@ def recipes(b: Builder, kind: str) -> dict[str, Callable[..., Def]]:
         return op(
             "ior",
             op("ishl", high, left),
-            op("ushr", op("ushr", low, b.integer(1)), op("isub", width(high) - 1, left)),
+            op("ushr", op("ushr", low, nir.integer(1)), op("isub", width(high) - 1, left)),
         )
 
     return {
@@ -100,7 +100,7 @@ def recipes(b: Builder, kind: str) -> dict[str, Callable[..., Def]]:
         "fmod": lambda x, y: op("fsub", x, op("fmul", y, op("ftrunc", op("fdiv", x, y)))),
         "copysign": lambda x, y: with_sign(op("fabs", x), y),
         "mix": lambda x, y, t: op("ffma", op("fsub", y, x), t, x),
-        "step": lambda edge, x: op("bcsel", op("flt", x, edge), b.real(0, width(x)), 1.0),
+        "step": lambda edge, x: op("bcsel", op("flt", x, edge), nir.real(0, width(x)), 1.0),
         "max": lambda x, y: op(kind + "max", x, y),
         "min": lambda x, y: op(kind + "min", x, y),
         "clamp": lambda x, low, high: op(kind + "min", op(kind + "max", x, low), high),
@@ -111,49 +111,51 @@ def recipes(b: Builder, kind: str) -> dict[str, Callable[..., Def]]:
     }
 
 
-def convert(b: Builder, kind: str, x: Def, to: str, bits: int, saturate: bool, rounding: str | None) -> Def:
+def convert(nir: Builder, kind: str, x: Def, to: str, bits: int, saturate: bool, rounding: str | None) -> Def:
     if to in ("half", "float"):
-        return b.convert(kind + "2f", x, bits)
+        return nir.convert(kind + "2f", x, bits)
     unsigned = to[0] == "u"
     if kind == "f":
         if rounding in ("rte", "rtp", "rtn"):
-            x = b.alu({"rte": "fround_even", "rtp": "fceil", "rtn": "ffloor"}[rounding], x)
+            x = nir.alu({"rte": "fround_even", "rtp": "fceil", "rtn": "ffloor"}[rounding], x)
         kind = "u" if unsigned and bits >= 32 else "i"
-        x = b.convert("f2" + kind, x, max(bits, 32))
+        x = nir.convert("f2" + kind, x, max(bits, 32))
     if saturate and kind == "i" and (unsigned or bits < width(x)):
-        x = b.alu("imax", x, 0 if unsigned else -(1 << bits - 1))
+        x = nir.alu("imax", x, 0 if unsigned else -(1 << bits - 1))
     if saturate and bits < width(x):
-        x = b.alu(kind + "min", x, (1 << bits - (not unsigned)) - 1)
-    return b.convert(f"{kind}2{kind}", x, bits)
+        x = nir.alu(kind + "min", x, (1 << bits - (not unsigned)) - 1)
+    return nir.convert(f"{kind}2{kind}", x, bits)
 
 
-def call(b: Builder, name: str, kind: str, arguments: list[Value], n: int, bits: int) -> Value:
+def call(nir: Builder, name: str, kind: str, arguments: list[Value], n: int, bits: int) -> Value:
     """The result, of `n` components of `bits` each, of a pure function."""
     name = re.sub("^(native|half)_", "", name)
     if name == "dot":
         first, *rest = zip(*arguments, strict=False)
-        return [functools.reduce(lambda total, xy: b.alu("ffma", *xy, total), rest, b.alu("fmul", *first))]
-    if name in ("any", "all"):
-        signs = [b.alu("ilt", x, 0) for x in arguments[0]]
         return [
-            b.convert(
+            functools.reduce(lambda total, xy: nir.alu("ffma", *xy, total), rest, nir.alu("fmul", *first))
+        ]
+    if name in ("any", "all"):
+        signs = [nir.alu("ilt", x, 0) for x in arguments[0]]
+        return [
+            nir.convert(
                 "u2u",
-                functools.reduce(functools.partial(b.alu, "ior" if name == "any" else "iand"), signs),
+                functools.reduce(functools.partial(nir.alu, "ior" if name == "any" else "iand"), signs),
                 bits,
             )
         ]
     rows = list(zip(*(x * (n // len(x)) for x in arguments), strict=False))
     if found := re.fullmatch(r"convert_([a-z]+)\d*(_sat)?(?:_(rt.))?", name):
-        return [convert(b, kind, x, found[1], bits, bool(found[2]), found[3]) for x in arguments[0]]
+        return [convert(nir, kind, x, found[1], bits, bool(found[2]), found[3]) for x in arguments[0]]
     if name == "select":  # vectors select on the sign bit, scalars on being non-zero
-        return [b.alu("bcsel", b.alu("ilt" if n > 1 else "ine", c, 0), y, x) for x, y, c in rows]
+        return [nir.alu("bcsel", nir.alu("ilt" if n > 1 else "ine", c, 0), y, x) for x, y, c in rows]
     if name in ("isnan", "isinf"):
         tests = [
-            b.alu("fneu", x, x) if name == "isnan" else b.alu("feq", b.alu("fabs", x), math.inf)
+            nir.alu("fneu", x, x) if name == "isnan" else nir.alu("feq", nir.alu("fabs", x), math.inf)
             for x in arguments[0]
         ]
-        return [b.convert("i2i" if n > 1 else "u2u", test, bits) for test in tests]
-    recipe = functools.partial(b.alu, DIRECT[name]) if name in DIRECT else recipes(b, kind).get(name)
+        return [nir.convert("i2i" if n > 1 else "u2u", test, bits) for test in tests]
+    recipe = functools.partial(nir.alu, DIRECT[name]) if name in DIRECT else recipes(nir, kind).get(name)
     if not recipe:
         raise Unsupported(f"a call to {name}")
     return [recipe(*row) for row in rows]

@@ -22,6 +22,7 @@ COLUMNS = {
     "local": ["local_load", "local_store"],
     "private": ["private_load", "private_store"],
 }
+HEADER = ["kernel", "global", "local", "regs", "waves", "resident", *COLUMNS, "limit", "us"]
 
 
 def summary(gpu: Gpu, results: list[Result], captured: int) -> dict[str, Any]:
@@ -48,40 +49,23 @@ def summary(gpu: Gpu, results: list[Result], captured: int) -> dict[str, Any]:
 
 
 def table(gpu: Gpu, results: list[Result], captured: int) -> str:
-    rows = [["kernel", "global", "local", "regs", "waves", "resident", *COLUMNS, "limit", "us"]]
-    notes = []
-    for launch, cost in results:
-        row = [
-            launch.kernel,
-            *(
-                "x".join(map(str, size)) if size else "auto"
-                for size in (launch.global_size, launch.local_size)
-            ),
-        ]
-        if isinstance(cost, Cost):
-            per_item = [
-                sum(cost.counts.get(kind, 0) for kind in kinds) / math.prod(launch.global_size)
-                for kinds in COLUMNS.values()
-            ]
-            row += [
-                str(cost.registers),
-                f"{cost.waves}x{cost.wave_size}",
-                str(cost.resident_waves),
-                *(f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in per_item),
-                cost.limit,
-                f"{cost.microseconds:.1f}",
-            ]
-        else:
-            notes.append(f"UNSUPPORTED {launch.kernel}: {cost}")
-        rows.append(row + ["-"] * (len(rows[0]) - len(row)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    rows = [HEADER, *(_row(launch, cost) for launch, cost in results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    notes = (f"UNSUPPORTED {launch.kernel}: {cost}" for launch, cost in results if isinstance(cost, str))
     total = summary(gpu, results, captured)["microseconds"]
     verdict = "no total, as some are unsupported" if total is None else f"{total:.1f} us modelled"
-    return "\n".join(
-        [
-            *lines,
-            *dict.fromkeys(notes),
-            f"a{gpu.gpu_id}, {len(results)} of {captured} launches, counts per work-item: {verdict}",
-        ]
-    )
+    footer = f"a{gpu.gpu_id}, {len(results)} of {captured} launches, counts per work-item: {verdict}"
+    return "\n".join([*lines, *dict.fromkeys(notes), footer])
+
+
+def _row(launch: Launch, cost: Cost | str) -> list[str]:
+    sizes = ("x".join(map(str, size)) if size else "auto" for size in (launch.global_size, launch.local_size))
+    row = [launch.kernel, *sizes]
+    if isinstance(cost, str):
+        return row + ["-"] * (len(HEADER) - len(row))
+    items = math.prod(launch.global_size)
+    per_item = [sum(cost.counts.get(kind, 0) for kind in kinds) / items for kinds in COLUMNS.values()]
+    row += [str(cost.registers), f"{cost.waves}x{cost.wave_size}", str(cost.resident_waves)]
+    row += [f"{count:.0f}" if count >= 100 else f"{count:.3g}" for count in per_item]
+    return [*row, cost.limit, f"{cost.microseconds:.1f}"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .ir3 import Shader
-from .isa import Block, Event
+from .isa import NO_IMAGE, Block, Event
 from .launch import Memory
 from .walk import Profile
 
@@ -101,12 +101,12 @@ def stall(gpu: Gpu, events: Counter[Event]) -> float:
 
 
 def unique_bytes(traffic: Counter[int], images: list[Memory | None], buffers: list[Memory | None]) -> float:
-    """The arguments' bytes, but no more than the kernel asks for. `traffic` is by image, with all buffers under -1."""
+    """The arguments' bytes, but no more than the kernel asks for. `traffic` is by `Event.image`."""
     by_handle: Counter[int] = Counter()
     for i, image in enumerate(images):
         if image:
             by_handle[image.handle] = min(image.size, by_handle[image.handle] + traffic[i])
-    return by_handle.total() + min(traffic[-1], sum({x.handle: x.size for x in buffers if x}.values()))
+    return by_handle.total() + min(traffic[NO_IMAGE], sum({x.handle: x.size for x in buffers if x}.values()))
 
 
 def price(
@@ -122,10 +122,10 @@ def price(
     alone = np.zeros((sampled, waves_per_group))  # clocks for a wave that has the SP to itself
     counts: Counter[str] = Counter()
     traffic: Counter[int] = Counter()
-    for block, wave_runs, item_runs in zip(blocks, profile.wave_runs, profile.item_runs, strict=False):
+    for block, wave_runs, item_runs in zip(blocks, profile.wave_runs, profile.item_runs, strict=True):
         alone += wave_runs * stall(gpu, block.events)
         for event, n in block.events.items():
-            if event.image >= 0 and (image := images[event.image]) and image.texel:
+            if event.image != NO_IMAGE and (image := images[event.image]) and image.texel:
                 event = event._replace(size=image.texel)
             lanes = n * (wave_runs * shader.wave_size if event.kind in PER_WAVE else item_runs)
             total = float(lanes.sum()) * profile.groups / sampled
@@ -150,13 +150,13 @@ def price(
     bounds["dram"] = dram / gpu.dram_gb_per_s / 1e3
     limit = max(bounds, key=bounds.__getitem__)
     return Cost(
-        gpu.launch_us + bounds[limit],
-        limit,
-        bounds,
-        dict(+counts),
-        dram,
-        shader.registers,
-        shader.wave_size,
-        profile.groups * waves_per_group,
-        resident,
+        microseconds=gpu.launch_us + bounds[limit],
+        limit=limit,
+        bounds=bounds,
+        counts=dict(+counts),
+        dram_bytes=dram,
+        registers=shader.registers,
+        wave_size=shader.wave_size,
+        waves=profile.groups * waves_per_group,
+        resident_waves=resident,
     )

@@ -1,6 +1,6 @@
 """Counts how often each block runs, by following the branches for a sample of work-groups.
 
-Only the instructions that feed a branch are evaluated. Memory is never read, so whatever comes from it is unknown.
+Only the instructions that feed a branch are evaluated. Memory is never read, so its values are unknown.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def reachable(edges: list[list[int]], start: int, barrier: int) -> set[int]:
 
 
 def resolve(blocks: list[Block], at: int) -> tuple[bool, int, set[Cell]]:
-    """For a branch on data: whether its costlier side is the taken one, where the sides meet, and what they write."""
+    """For a branch on data: whether the taken side costs more, where the sides meet, and what they write."""
     forward = [block.successors for block in blocks]
     backward = [[i for i, edges in enumerate(forward) if j in edges] for j in range(len(blocks))]
     last = len(blocks) - 1
@@ -89,7 +89,7 @@ def resolve(blocks: list[Block], at: int) -> tuple[bool, int, set[Cell]]:
 def sample(
     global_size: Triple, local_size: Triple, wave_size: int
 ) -> tuple[int, list[np.ndarray], np.ndarray]:
-    """The number of work-groups; local then group ids, and which lanes exist, as [group, wave, lane] arrays."""
+    """The number of groups; then local and group ids, and which lanes exist, as [group, wave, lane]."""
     grid = [-(-total // size) for total, size in zip(global_size, local_size, strict=False)]
     groups, items = math.prod(grid), math.prod(local_size)
     waves = -(-items // wave_size)
@@ -107,63 +107,87 @@ def sample(
     return groups, [*local, *group], exists
 
 
+class _Walker:
+    """Runs every sampled lane at once. Lanes that branch apart go in program order, as a wave's do."""
+
+    def __init__(self, blocks: list[Block], state: dict[Cell, Bits], lanes: np.ndarray) -> None:
+        self.blocks = blocks
+        self.state = state
+        self.kept, self.needed = branch_slices(blocks)
+        self.waiting = {0: lanes}  # by block
+        self.resolved: dict[int, tuple[bool, int, set[Cell]]] = {}
+        self.guessed: dict[int, list[tuple[np.ndarray, set[Cell]]]] = {}  # what is unknown after each join
+
+    def step(self) -> tuple[int, np.ndarray]:
+        """Runs the earliest block that has lanes waiting, and returns it with them."""
+        at = min(self.waiting)
+        block, lanes = self.blocks[at], self.waiting.pop(at)
+        for guessers, cells in self.guessed.pop(at, []):
+            for cell in cells & self.needed[at] & self.state.keys():
+                self.state[cell] = np.where(guessers, UNKNOWN, self.state[cell])
+        for assignment in self.kept[at]:
+            self.assign(assignment, lanes)
+        if block.condition:
+            self.branch(at, lanes)
+        else:
+            for successor in block.successors:
+                self.send(lanes, successor)
+        return at, lanes
+
+    def assign(self, assignment: Assignment, lanes: np.ndarray) -> None:
+        state = self.state
+        for target, value in zip(assignment.targets, results(state, assignment), strict=False):
+            for i, cell in enumerate(target.cells):
+                piece = value >> 16 * i & 0xFFFF | value >> 63  # an unknown value has unknown pieces
+                others_need_it = any(cell in self.needed[other] for other in self.waiting)
+                state[cell] = np.where(lanes, piece, state.get(cell, UNKNOWN)) if others_need_it else piece
+
+    def branch(self, at: int, lanes: np.ndarray) -> None:
+        taken, unknown = self.test(self.blocks[at])
+        if unknown.any() and (unknown := unknown & lanes).any():
+            if at not in self.resolved:
+                self.resolved[at] = resolve(self.blocks, at)
+            costlier, join, written = self.resolved[at]
+            taken = np.where(unknown, costlier, taken)
+            self.guessed.setdefault(join, []).append((unknown, written))
+        for side, successor in zip((taken, ~taken), self.blocks[at].successors, strict=False):
+            if side.all():
+                self.send(lanes, successor)
+            elif side.any() and (some := lanes & side).any():
+                self.send(some, successor)
+
+    def test(self, block: Block) -> tuple[Bits, Bits]:
+        """Which lanes take the branch, and for which that is unknown."""
+        # One term that is known to be false decides an "and"; one known to be true decides an "or".
+        decided = unknown = np.False_
+        for term in block.condition:
+            value = read(self.state, term)
+            holds = (value != 0) != ("!" in term.modifiers)
+            decided = decided | (value >= 0) & (holds != block.needs_all)
+            unknown = unknown | (value < 0)
+        return decided != block.needs_all, unknown & ~decided
+
+    def send(self, lanes: np.ndarray, to: int) -> None:
+        self.waiting[to] = self.waiting[to] | lanes if to in self.waiting else lanes
+
+
 def walk(
     blocks: list[Block], uniforms: dict[int, int], global_size: Triple, local_size: Triple, wave_size: int
 ) -> Profile:
-    """`uniforms` holds the known 16-bit pieces of the uniform buffer. Lanes run in program order, as a wave's do."""
+    """`uniforms` holds the known 16-bit pieces of the uniform buffer."""
     groups, ids, exists = sample(global_size, local_size, wave_size)
     state: dict[Cell, Bits] = {("u", at): value for at, value in uniforms.items()}
     for i, value in enumerate(ids):
-        state.update(zip(word("i", i).cells, (value & 0xFFFF, value >> 16), strict=False))
-    kept, needed = branch_slices(blocks)
+        state.update(zip(word("i", i).cells, (value & 0xFFFF, value >> 16), strict=True))
+    walker = _Walker(blocks, state, exists)
     wave_runs, item_runs = np.zeros((2, len(blocks), *exists.shape[:2]), np.int64)
-    waiting = {0: exists}
-    resolved: dict[int, tuple[bool, int, set[Cell]]] = {}
-    guessed: dict[int, list[tuple[np.ndarray, set[Cell]]]] = {}  # at a join, what a guess has made unknown
-    active, items, waves = None, 0, 0
-
-    def send(lanes: np.ndarray, to: int) -> None:
-        waiting[to] = waiting[to] | lanes if to in waiting else lanes
-
+    counted, items, waves = exists, exists.sum(2), exists.any(2)
     for _ in range(STEP_LIMIT):
-        if not waiting:
+        if not walker.waiting:
             return Profile(groups, wave_runs, item_runs)
-        at = min(waiting)
-        block, lanes = blocks[at], waiting.pop(at)
-        if lanes is not active:
-            active, items, waves = lanes, lanes.sum(2), lanes.any(2)
+        at, lanes = walker.step()
+        if lanes is not counted:  # a loop mostly keeps its lanes, and counting them is the dear part
+            counted, items, waves = lanes, lanes.sum(2), lanes.any(2)
         item_runs[at] += items
         wave_runs[at] += waves
-        for which, cells in guessed.pop(at, []):
-            state.update(
-                {cell: np.where(which, UNKNOWN, state[cell]) for cell in cells & needed[at] & state.keys()}
-            )
-        for assignment in kept[at]:
-            for target, value in zip(assignment.targets, results(state, assignment), strict=False):
-                for k, cell in enumerate(target.cells):
-                    piece = value >> 16 * k & 0xFFFF | value >> 63
-                    shared = any(cell in needed[other] for other in waiting)
-                    state[cell] = np.where(lanes, piece, state.get(cell, UNKNOWN)) if shared else piece
-        if not block.condition:
-            for successor in block.successors:
-                send(lanes, successor)
-            continue
-        # One term that is known to be false decides an "and"; one known to be true decides an "or".
-        terms = [(read(state, term), "!" in term.modifiers) for term in block.condition]
-        decided = unknown = np.False_
-        for value, inverted in terms:
-            decided = decided | (value >= 0) & (((value != 0) != inverted) != block.needs_all)
-            unknown = unknown | (value < 0)
-        taken, unknown = decided != block.needs_all, unknown & ~decided
-        if unknown.any() and (unknown := unknown & lanes).any():
-            if at not in resolved:
-                resolved[at] = resolve(blocks, at)
-            costlier, join, written = resolved[at]
-            taken = np.where(unknown, costlier, taken)
-            guessed.setdefault(join, []).append((unknown, written))
-        for side, successor in zip((taken, ~taken), block.successors, strict=False):
-            if side.all():
-                send(lanes, successor)
-            elif side.any() and (some := lanes & side).any():
-                send(some, successor)
     raise Unsupported(f"it was still running after {STEP_LIMIT} blocks")
