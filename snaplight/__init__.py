@@ -1,0 +1,61 @@
+"""dlight schedule rules for Qualcomm Adreno GPUs, with the pipeline and runner that make them usable."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from snaplight.errors import DeviceError, InputError, LoweringError, ModelError, SnaplightError, TargetError
+from snaplight.targets import target
+
+if TYPE_CHECKING:
+    from snaplight.graph.pipeline import relax_pipeline
+    from snaplight.model import Model, compile
+    from snaplight.schedule_rules import (
+        adreno_rules,
+        schedule_default,
+        schedule_fallback,
+        schedule_inline_blocks,
+    )
+    from snaplight.texture import TIR_PIPELINE, get_texture_storage
+
+# These load on first use, so that the runner and the command line's help do not import TVM.
+_HOMES = {
+    "Model": "model",
+    "TIR_PIPELINE": "texture",
+    "adreno_rules": "schedule_rules",
+    "compile": "model",
+    "get_texture_storage": "texture",
+    "relax_pipeline": "graph.pipeline",
+    "schedule_default": "schedule_rules",
+    "schedule_fallback": "schedule_rules",
+    "schedule_inline_blocks": "schedule_rules",
+}
+_PACKAGES = ("analysis", "graph", "runtime", "schedule_rules", "texture")
+
+__all__ = [
+    "TIR_PIPELINE",
+    "DeviceError",
+    "InputError",
+    "LoweringError",
+    "Model",
+    "ModelError",
+    "SnaplightError",
+    "TargetError",
+    "adreno_rules",
+    "compile",
+    "get_texture_storage",
+    "relax_pipeline",
+    "schedule_default",
+    "schedule_fallback",
+    "schedule_inline_blocks",
+    "target",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"snaplight.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"snaplight.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'snaplight' has no attribute {name!r}")

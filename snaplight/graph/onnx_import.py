@@ -2,20 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 
 import onnx
 import tvm
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
-from snaplight.errors import InputError, ModelError
+from snaplight.errors import ModelError
 from snaplight.graph.onnx_graph import convert_graph, first_line
-
-Shape = tuple[int | str, ...]
-
-UNNAMED = "?"  # a symbolic dimension that the model gives no name
-ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
+from snaplight.graph.shapes import ANY_RANK, UNNAMED, Shape, fix_shapes
 
 
 def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
@@ -44,7 +39,7 @@ def import_onnx(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> 
     `shapes` must fix every symbolic dimension. Several outputs are returned as a tuple.
     """
     inputs = onnx_inputs(read_onnx(model))
-    fixed = _fix_shapes({name: shape for name, (shape, _) in inputs.items()}, shapes)
+    fixed = fix_shapes({name: shape for name, (shape, _) in inputs.items()}, shapes)
     return convert_graph(model, {name: (fixed[name], dtype) for name, (_, dtype) in inputs.items()})
 
 
@@ -72,40 +67,3 @@ def _describe(value: onnx.ValueInfoProto) -> tuple[Shape, str]:
     )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     return (shape if tensor.HasField("shape") else ANY_RANK), dtype
-
-
-def _fix_shapes(declared: dict[str, Shape], given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    """Every input's shape. A named dimension that one input fixes is fixed for the others too."""
-    bound: dict[int | str, int] = {}
-    for name, shape in given.items():
-        if name not in declared:
-            raise InputError(
-                f"the model has no input {name!r}; its inputs are {', '.join(map(repr, declared))}"
-            )
-        _bind(name, declared[name], shape, bound)
-    fixed = {}
-    for name, dims in declared.items():
-        extents = given.get(name, [bound.get(dim, dim) for dim in dims])
-        if any(isinstance(extent, str) for extent in extents):
-            raise InputError(f"input {name!r} has the symbolic shape {_format(dims)}: give it a fixed shape")
-        fixed[name] = tuple(map(int, extents))
-    return fixed
-
-
-def _bind(name: str, dims: Shape, shape: Sequence[int], bound: dict[int | str, int]) -> None:
-    """Checks a given shape against the declared one, and records its named dimensions in `bound`."""
-    refusal = f"input {name!r} cannot have the shape {_format(shape)}"
-    if not all(isinstance(extent, Integral) and extent > 0 for extent in shape):
-        raise InputError(f"{refusal}: extents must be positive integers")
-    if dims == ANY_RANK:
-        return
-    pairs = list(zip(dims, shape, strict=False))
-    if len(dims) != len(shape) or any(isinstance(dim, int) and dim != extent for dim, extent in pairs):
-        raise InputError(f"{refusal}: the model declares {_format(dims)}")
-    for dim, extent in pairs:
-        if dim != UNNAMED and bound.setdefault(dim, extent) != extent:
-            raise InputError(f"{refusal}: dimension {dim!r} is already {bound[dim]}")
-
-
-def _format(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"

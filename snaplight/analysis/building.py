@@ -1,0 +1,71 @@
+"""Writes stages as an unscheduled PrimFunc."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import ir, s_tir, tirx
+from tvm_ffi import structural_equal
+
+from snaplight.analysis.expressions import Buffer, Expr, index, loads
+from snaplight.analysis.stages import Stage
+
+
+def function_of(
+    params: Sequence[Buffer], blocks: Mapping[str, Sequence[Stage]], attrs: Any = None
+) -> tirx.PrimFunc:
+    """One block for each name. The stages of a block have the same axes."""
+    written = dict.fromkeys(stage.buffer for stages in blocks.values() for stage in stages)
+    scratch = [buffer for buffer in written if buffer not in set(params)]
+    body = tirx.stmt_seq(*(_nest(name, stages) for name, stages in blocks.items()))
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body, alloc_buffers=scratch))
+    func = tirx.PrimFunc(list(params), root, attrs=attrs)
+    return func.with_attr({"s_tir": True, "tirx.noalias": True})
+
+
+def _nest(name: str, stages: Sequence[Stage]) -> tirx.Stmt:
+    first = stages[0]
+    axes = first.axes + first.reduce_axes
+    own = {axis.var: tirx.Var(f"v_{axis.var.name}", "int32") for axis in axes}
+    stages = [stage.substituting(own) for stage in stages]
+    kinds = [tirx.IterVar.DataPar] * len(first.axes) + [tirx.IterVar.CommReduce] * len(first.reduce_axes)
+    starts = [tirx.BufferStore(one.buffer, one.fold.identity, one.indices) for one in stages if one.fold]
+    block = s_tir.SBlock(
+        [tirx.IterVar((0, axis.extent), own[axis.var], kind) for axis, kind in zip(axes, kinds, strict=True)],
+        _regions([at for stage in stages for at in stage.loads]),
+        [_point(stage.buffer, stage.indices) for stage in stages],
+        name,
+        tirx.stmt_seq(*map(_store, stages)),
+        init=tirx.stmt_seq(*starts) if starts else None,
+    )
+    loop_vars = [tirx.Var(axis.var.name, "int32") for axis in axes]
+    nest: tirx.Stmt = s_tir.SBlockRealize(loop_vars, True, block)
+    for var, axis in reversed(list(zip(loop_vars, axes, strict=True))):
+        nest = tirx.For(var, index(0), index(axis.extent), tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def _store(stage: Stage) -> tirx.Stmt:
+    value = stage.value
+    if stage.fold:
+        value = stage.fold.combine(tirx.BufferLoad(stage.buffer, stage.indices), value)
+    store = tirx.BufferStore(stage.buffer, value, stage.indices)
+    return store if stage.condition is None else tirx.IfThenElse(stage.condition, store, None)
+
+
+def _point(buffer: Buffer, indices: Sequence[Expr]) -> ir.TensorRegion:
+    return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(at, tirx.const(1, at.ty)) for at in indices])
+
+
+def _regions(reads: Sequence[ir.TensorLoad]) -> list[ir.TensorRegion]:
+    """One region a buffer: the element that is read, or all of the buffer if it is read in several."""
+    regions: dict[Buffer, ir.TensorRegion] = {}
+    firsts: dict[Buffer, ir.TensorLoad] = {}
+    for at in reads:
+        first = firsts.setdefault(at.source, at)
+        if structural_equal(first, at) and not loads(list(at.indices)):
+            regions.setdefault(at.source, _point(at.source, at.indices))
+        else:
+            regions[at.source] = tirx.BufferRegion(at.source, [ir.Range(n) for n in at.source.shape])
+    return list(regions.values())

@@ -1,0 +1,157 @@
+"""Matches a sum of products over packed channels: a dense, grouped or depthwise conv, or a matmul."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.sym import Analyzer, detect_linear_equation
+from tvm_ffi import structural_equal
+
+from snaplight.analysis.expressions import (
+    COMPARISONS,
+    Expr,
+    Var,
+    analyzer_for,
+    dtype_of,
+    find,
+    is_constant,
+    loads,
+    rewrite,
+    simplify_indices,
+    substitute,
+    variables,
+)
+from snaplight.analysis.reductions import LANES, FusedReduction
+from snaplight.analysis.stages import Axis, Declined, extents_of
+
+
+@dataclass(frozen=True, eq=False)
+class Slide:
+    """An output axis and the filter taps that move along it. Either may have a single point."""
+
+    pixel: Axis
+    tap: Axis
+    stride: int = 1
+    dilation: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """The sum of `data * weight`, with the role of each axis. Missing roles have a single point."""
+
+    reduction: FusedReduction
+    data: Expr
+    weight: Expr
+    batch: tuple[Axis, ...]
+    slices: Axis  # of output channels
+    group_slices: int  # how many slices in a row read the same data
+    rows: Slide
+    columns: Slide
+    channels: tuple[Axis, ...]  # summed over, a texel at a time; the longest first
+    part: Axis  # the input channels within a texel
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.reduction.lane.var in variables(self.data)
+
+
+def match_convolution(reduction: FusedReduction) -> Convolution:
+    term, lane = reduction.term, reduction.lane
+    if reduction.fold.combine is not tirx.Add or not isinstance(term, tirx.Mul):
+        raise Declined("its reduction is not a sum of products")
+    if lane.extent != LANES:
+        raise Declined(f"its output's last axis is not {LANES} lanes")
+    if dtype_of(term) not in ("float16", "float32"):
+        raise Declined(f"it multiplies in {dtype_of(term)}")
+    term = substitute(
+        term, {axis.var: 0 for axis in reduction.axes + reduction.fold.axes if axis.extent == 1}
+    )
+    spatial = [axis for axis in reduction.axes[:-1] if axis.extent > 1]
+    data, weight = sorted((term.a, term.b), key=lambda side: _weight_likeness(side, lane, spatial))
+    if lane.var not in variables(weight):
+        raise Declined("neither factor varies along the lanes")
+
+    summed = [axis for axis in reduction.fold.axes if axis.extent > 1]
+    part, summed, (data, weight) = _find_part(summed, lane, [data, weight])
+    weighted = variables(weight)
+    pixels = [axis for axis in spatial if axis.var not in weighted][-2:]
+    slides = []
+    for pixel in [Axis.new("pixel", 1) for _ in range(2 - len(pixels))] + pixels:
+        slides.append(slide := _find_slide(data, pixel, summed))
+        summed = [axis for axis in summed if axis is not slide.tap]
+    slices = next((axis for axis in reversed(spatial) if axis.var in weighted), Axis.new("slice", 1))
+    return Convolution(
+        reduction=reduction,
+        data=data,
+        weight=weight,
+        batch=tuple(axis for axis in reduction.axes[:-1] if axis not in (*pixels, slices)),
+        slices=slices,
+        group_slices=_group_slices(data, slices),
+        rows=slides[0],
+        columns=slides[1],
+        channels=tuple(sorted(summed, key=lambda axis: -axis.extent)) or (Axis.new("channel", 1),),
+        part=part,
+    )
+
+
+def _weight_likeness(factor: Expr, lane: Axis, spatial: list[Axis]) -> tuple[bool, int]:
+    """Weights vary along the lanes, and are shared by many outputs."""
+    used = variables(factor)
+    return lane.var in used, -sum(axis.var in used for axis in spatial)
+
+
+def _find_part(summed: list[Axis], lane: Axis, factors: list[Expr]) -> tuple[Axis, list[Axis], list[Expr]]:
+    """The summed axis that walks the lanes of the data's texels, the other summed axes, and the factors."""
+    in_lanes = variables([at.indices[-1] for at in loads(factors[0]) if at.indices])
+    found = next((axis for axis in summed if axis.var in in_lanes), None)
+    others = [axis for axis in summed if axis is not found]
+    if found is None or (found.extent > LANES and found.extent % LANES):
+        return Axis.new("part", 1), summed, factors
+    if found.extent <= LANES:
+        return found, others, [simplify_indices(one, analyzer_for(extents_of([found]))) for one in factors]
+    # TOPI sums over whole channels, and indexes with `channel // 4` and `channel % 4`.
+    texel, part = Axis.new("channel", found.extent // LANES), Axis.new("part", LANES)
+    analyzer = analyzer_for(extents_of([texel, part, lane]))
+    split = substitute(factors, {found.var: texel.var * LANES + part.var})
+    return part, [texel, *others], [simplify_indices(one, analyzer) for one in split]
+
+
+def _find_slide(data: Expr, pixel: Axis, summed: list[Axis]) -> Slide:
+    positions = [position for at in loads(data) for position in at.indices]
+    for tap in summed:
+        for position in positions:
+            steps = list(detect_linear_equation(position, [pixel.var, tap.var]))[:2]
+            if steps and all(isinstance(step, tirx.IntImm) and step.value > 0 for step in steps):
+                common = math.gcd(*(step.value for step in steps))
+                stride, dilation = (step.value // common for step in steps)
+                if _same_when_moved(data, {pixel.var: pixel.var + dilation}, {tap.var: tap.var + stride}):
+                    return Slide(pixel, tap, stride, dilation)
+    return Slide(pixel, Axis.new("tap", 1))
+
+
+def _same_when_moved(data: Expr, one: dict[Var, Expr], other: dict[Var, Expr]) -> bool:
+    """No variable is given a range, so that the answer also holds past the last tap."""
+    analyzer = Analyzer()
+
+    def normal(values: dict[Var, Expr]) -> Expr:
+        def against_zero(test: Expr) -> Expr:
+            if not dtype_of(test.a).startswith("int"):
+                return test
+            return type(test)(analyzer.simplify(test.a - test.b), tirx.const(0, dtype_of(test.a)))
+
+        return rewrite(simplify_indices(substitute(data, values), analyzer), COMPARISONS, against_zero)
+
+    return structural_equal(normal(one), normal(other))
+
+
+def _group_slices(data: Expr, slices: Axis) -> int:
+    uses = sum(var.same_as(slices.var) for var in find(data, Var))
+    divisors = [
+        division.b.value
+        for division in find(data, tirx.FloorDiv)
+        if division.a.same_as(slices.var) and isinstance(division.b, tirx.IntImm)
+        if not is_constant(division.b, 0)
+    ]
+    return math.gcd(slices.extent, *divisors) if len(divisors) == uses else 1

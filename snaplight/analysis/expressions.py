@@ -1,0 +1,137 @@
+"""Small questions about TIR expressions, and small rewrites of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from tvm import ir, tirx
+from tvm.sym import Analyzer
+from tvm_ffi import structural_map, structural_walk
+
+Node = TypeVar("Node")
+Expr: TypeAlias = ir.Expr
+Var: TypeAlias = ir.Var
+Buffer: TypeAlias = ir.Var  # TVM's buffers are variables of a buffer type
+
+ARITHMETIC = (
+    *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod),
+    *(tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max),
+)
+COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+
+
+def dtype_of(expr: Expr) -> str:
+    """The type of an expression, or of a buffer's elements."""
+    dtype = expr.ty.dtype
+    return str(dtype.dtype if isinstance(dtype, ir.PrimType) else dtype)
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(extent.value for extent in buffer.shape)
+
+
+def is_static(buffer: Buffer) -> bool:
+    return all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
+
+
+def bytes_of(buffer: Buffer) -> int:
+    return math.prod(shape_of(buffer)) * buffer.dtype.itemsize
+
+
+def new_buffer(name: str, shape: Sequence[int | Expr], dtype: str, scope: str = "global") -> Buffer:
+    return tirx.decl_buffer(list(shape), dtype, name, scope=scope, layout=None)
+
+
+def index(value: int | Expr) -> Expr:
+    return tirx.IntImm("int32", value) if isinstance(value, int) else value
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    return expr if dtype_of(expr) == dtype else expr.astype(dtype)
+
+
+def load(buffer: Buffer, indices: Iterable[int | Expr]) -> Expr:
+    return tirx.BufferLoad(buffer, [index(value) for value in indices])
+
+
+def is_constant(expr: Expr, value: float) -> bool:
+    return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == value
+
+
+def is_call(expr: Expr, name: str) -> bool:
+    return isinstance(expr, ir.Call) and getattr(expr.op, "name", "").endswith(f".{name}")
+
+
+def find(root: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """Every node of this kind under `root`, innermost first."""
+    found: list[Any] = []
+    structural_walk(root, (kind, found.append))
+    return found
+
+
+def loads(root: Any) -> list[ir.TensorLoad]:
+    return find(root, ir.TensorLoad)
+
+
+def variables(root: Any) -> set[Var]:
+    return set(find(root, Var))
+
+
+def rewrite(root: Node, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Node:
+    """Replace each node of this kind, innermost first."""
+    return structural_map(root, (kind, change))
+
+
+def substitute(root: Node, values: Mapping[Var, int | Expr]) -> Node:
+    def replace(var: Var) -> Expr:
+        value = values.get(var)
+        if value is None:
+            return var
+        return value if tirx.is_buffer_var(var) else cast(index(value), dtype_of(var))
+
+    return rewrite(root, Var, replace)
+
+
+def analyzer_for(extents: Mapping[Var, int]) -> Analyzer:
+    analyzer = Analyzer()
+    for var, extent in extents.items():
+        analyzer.bind(var, ir.Range(tirx.const(0, dtype_of(var)), tirx.const(extent, dtype_of(var))))
+    return analyzer
+
+
+def simplify_indices(root: Node, analyzer: Analyzer) -> Node:
+    """Simplify indices only: TVM's simplifier would also reorder floating-point sums."""
+    return rewrite(root, ir.TensorLoad, lambda at: load(at.source, map(analyzer.simplify, at.indices)))
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [condition]
+
+
+def all_of(conditions: Iterable[Expr | None]) -> Expr | None:
+    """None stands for a condition that always holds."""
+    present = [condition for condition in conditions if condition is not None]
+    return functools.reduce(tirx.And, present) if present else None
+
+
+def flatten(indices: Sequence[Expr], extents: Sequence[int | Expr]) -> Expr:
+    """The row-major position of `indices`."""
+    position = index(0)
+    for value, extent in zip(indices, extents, strict=True):
+        position = position * extent + value
+    return position
+
+
+def unflatten(position: Expr, extents: Sequence[int | Expr]) -> list[Expr]:
+    """The indices of a row-major `position` that lies within `extents`."""
+    indices = [index(0)] * len(extents)
+    axes = [axis for axis, extent in enumerate(extents) if not is_constant(index(extent), 1)]
+    for axis in reversed(axes):
+        indices[axis] = position if axis == axes[0] else position % extents[axis]
+        position = position // extents[axis]
+    return indices

@@ -1,0 +1,96 @@
+"""Matches a function that is one reduction between inlinable producers and pointwise consumers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    Var,
+    bytes_of,
+    cast,
+    dtype_of,
+    rewrite,
+    variables,
+)
+from snaplight.analysis.parsing import stages_of
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, vars_of
+from snaplight.analysis.widths import widen_floats, widened
+
+LANES = 4  # of a texel
+
+
+@dataclass(frozen=True, eq=False)
+class FusedReduction:
+    """At each point of `axes`, `term` is folded into `total`, and `outputs` are stored from that.
+
+    The last axis holds the lanes of a texel; it has one point where the outputs have no such axis.
+    """
+
+    func: tirx.PrimFunc
+    axes: tuple[Axis, ...]
+    fold: Fold
+    term: Expr
+    total: Var  # float32 where the function sums in float16
+    outputs: tuple[Stage, ...]
+
+    @property
+    def lane(self) -> Axis:
+        return self.axes[-1]
+
+    @property
+    def dram_bytes(self) -> int:
+        return sum(map(bytes_of, self.func.params))
+
+
+def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
+    params = set(func.params)
+    inlined: dict[Buffer, Stage] = {}
+    reductions, outputs = [], []
+    for stage in stages_of(func):
+        stage = stage.inlining(inlined)
+        if len(stage.loads) > MOST_INLINED_LOADS:
+            raise Declined("its expressions are too large to inline")
+        if stage.fold:
+            reductions.append(stage)
+        elif stage.fills_buffer:
+            inlined[stage.buffer] = stage
+        elif stage.buffer not in params:
+            raise Declined("it fills only part of a temporary buffer")
+        if stage.buffer in params:
+            outputs.append(Stage.copy(stage.buffer, stage.buffer) if stage.fold else stage)
+    if len(reductions) != 1:
+        raise Declined(f"it has {len(reductions) or 'no'} reductions, not one")
+    (reduction,) = reductions
+    assert reduction.fold
+    if not reduction.fills_buffer:
+        raise Declined("its reduction does not fill its buffer in order")
+
+    total = tirx.Var("total", widened(dtype_of(reduction.buffer)))
+    finished = [_from_total(output, reduction, total) for output in outputs]
+    written = {output.buffer for output in outputs}
+    if any(source in written for stage in (reduction, *finished) for source in stage.sources):
+        raise Declined("it reads an output that it only partly writes")
+    axes = reduction.axes
+    if not axes or axes[-1].extent != LANES:
+        axes = (*axes, Axis.new("lane", 1))
+    return FusedReduction(func, axes, reduction.fold, reduction.value, total, tuple(finished))
+
+
+def _from_total(output: Stage, reduction: Stage, total: Var) -> Stage:
+    """`output` over the reduction's axes, with `total` in place of its loads of the reduction."""
+    reads = [at for at in output.loads if at.source.same_as(reduction.buffer)]
+    if output.shape != reduction.shape or not all(output.is_own_point(at.source, at.indices) for at in reads):
+        raise Declined("an output is not pointwise in the reduction's result")
+    output = output.substituting(dict(zip(vars_of(output.axes), vars_of(reduction.axes), strict=True)))
+    if reduction.buffer in variables([output.indices, output.condition]):
+        raise Declined("where an output goes depends on the reduction's result")
+
+    def use_total(at: ir.TensorLoad) -> Expr:
+        return cast(total, dtype_of(at)) if at.source.same_as(reduction.buffer) else at
+
+    value = widen_floats(rewrite(output.value, ir.TensorLoad, use_total))
+    return replace(output, axes=reduction.axes, value=cast(value, dtype_of(output.buffer)))

@@ -1,0 +1,1 @@
+"""Relax passes: import, fusion, layout packing, scope assignment and memory planning."""

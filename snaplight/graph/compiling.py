@@ -1,0 +1,112 @@
+"""From a model with fixed shapes to a launch plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from snaplight.analysis.expressions import (
+    dtype_of,
+    find,
+    is_constant,
+    is_static,
+    new_buffer,
+    shape_of,
+    substitute,
+)
+from snaplight.analysis.reads import reads_of
+from snaplight.errors import InputError, ModelError
+from snaplight.graph.emitting import STORAGE_REASON
+from snaplight.graph.launches import PlanBuilder, Progress, call_main
+from snaplight.graph.onnx_graph import first_line
+from snaplight.graph.options import Options
+from snaplight.graph.pipeline import to_kernels
+from snaplight.graph.reports import KernelReport
+from snaplight.graph.sources import PrimFuncSource, Shapes, Source
+from snaplight.runtime.plan import LaunchPlan
+from snaplight.schedule_rules import adreno_rules
+from snaplight.schedule_rules.base import needs_schedule
+from snaplight.targets import Limits
+from snaplight.texture.scopes import GLOBAL
+from snaplight.texture.storage import Tensor, choose_storage
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: LaunchPlan
+    kernels: tuple[KernelReport, ...]  # one for each launch
+
+
+def compile_source(
+    source: Source, shapes: Shapes, target: Target, options: Options, progress: Progress | None
+) -> Compiled:
+    builder = PlanBuilder(target, adreno_rules(options.accumulate))
+    try:
+        if isinstance(source, PrimFuncSource):
+            plan = _plan_function(builder, source, shapes, target, options)
+        else:
+            inputs, outputs = call_main(
+                builder, to_kernels(source.with_shapes(shapes), target, options), progress
+            )
+            names = source.outputs or [f"output{n}" for n in range(len(outputs))]
+            plan = builder.finish(
+                list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
+            )
+    except (tvm.error.InternalError, s_tir.ScheduleError) as error:
+        raise ModelError(f"TVM could not compile the model: {first_line(error)}") from error
+    return Compiled(plan, tuple(builder.reports))
+
+
+def _plan_function(
+    builder: PlanBuilder, source: PrimFuncSource, shapes: Shapes, target: Target, options: Options
+) -> LaunchPlan:
+    func = source.with_shapes(shapes)
+    for param in func.params:
+        if not tirx.is_buffer_var(param) or not is_static(param):
+            raise ModelError(
+                f"parameter {param.name!r} is not a buffer whose shape follows from the inputs' shapes"
+            )
+        if param.strides or not is_constant(param.elem_offset, 0):
+            raise ModelError(
+                f"parameter {param.name!r} has strides or an offset, and a launch plan's tensors are compact"
+            )
+        if (
+            options.dtype
+            and dtype_of(param).startswith("float")
+            and options.dtype not in map(dtype_of, func.params)
+        ):
+            raise InputError(
+                f"dtype={options.dtype!r} does not apply to a PrimFunc, whose buffers keep their own dtypes"
+            )
+    tensors = {
+        name: builder.tensor(shape_of(param), dtype_of(param))
+        for name, param in zip(source.buffers, func.params, strict=True)
+    }
+    name = str(func.attrs.get("global_symbol", "main"))
+    builder.call(name, _with_scopes(func, Limits.of(target)), list(tensors.values()))
+    return builder.finish(
+        *([(name, tensors[name]) for name in side] for side in (source.inputs, source.outputs))
+    )
+
+
+def _with_scopes(func: tirx.PrimFunc, limits: Limits) -> tirx.PrimFunc:
+    """The runner can fill and read an image directly, so a lone function's parameters may be textures too."""
+    blocks = find(func.body, s_tir.SBlock)
+    if not needs_schedule(func) or any(block.match_buffers for block in blocks):
+        return func
+    reads, written = reads_of([func]), {store.buffer for store in find(func.body, tirx.BufferStore)}
+    chosen = {
+        one: choose_storage([Tensor.of(one, reads.get(one))], limits)
+        for one in func.params
+        if one.scope() == GLOBAL
+    }
+    scoped = {
+        one: new_buffer(one.name, one.shape, dtype_of(one), storage.scope) for one, storage in chosen.items()
+    }
+    params, body = substitute([func.params, func.body], scoped)
+    result = tirx.PrimFunc(list(params), body, func.ret_type, func.attrs)
+    output = next((param for param in func.params if param in written), None)
+    return result.with_attr(STORAGE_REASON, chosen[output].reason) if output in chosen else result

@@ -1,0 +1,82 @@
+"""Recognises convs and matmuls in any axis order, before their tensors are packed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import Buffer, analyzer_for, dtype_of, shape_of, substitute, variables
+from snaplight.analysis.reductions import LANES
+from snaplight.analysis.stages import Axis, Stage, extents_of
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """A sum of `data * weight` in which both factors can be read a whole texel at a time."""
+
+    stage: Stage
+    data: ir.TensorLoad
+    weight: ir.TensorLoad
+    has_constant_weight: bool
+    feature: Axis  # the output channel
+    channel: Axis | None  # the input channel; a depthwise conv has none
+    data_axis: int  # where `data` has its channels
+
+    @property
+    def feature_axis(self) -> int:
+        return self.stage.axes.index(self.feature)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(axis is self.channel or axis.extent == 1 for axis in self.stage.reduce_axes)
+
+
+def find_contraction(stage: Stage, constants: Collection[Buffer]) -> Contraction | None:
+    term = stage.value
+    if not stage.fold or stage.fold.combine is not tirx.Add or not isinstance(term, tirx.Mul):
+        return None
+    if dtype_of(term) != "float32" or not all(isinstance(one, ir.TensorLoad) for one in (term.a, term.b)):
+        return None
+    data, weight = sorted((term.a, term.b), key=lambda at: at.source in constants)
+    feature = next((axis for axis in reversed(stage.axes) if _spans(weight, axis)), None)
+    if feature is None:
+        return None
+    grouped = [n for n, at in enumerate(data.indices) if feature.var in variables(at)]
+    for position in grouped or range(len(data.indices)):
+        names = variables(data.indices[position])
+        channel = next(
+            (axis for axis in stage.reduce_axes if axis.var in names and _spans(weight, axis)), None
+        )
+        if not grouped and channel and _spans(data, channel):
+            return Contraction(stage, data, weight, weight.source in constants, feature, channel, position)
+        channel = channel if channel and channel.extent > 1 else None
+        if len(grouped) == 1 and _groups_are_whole_texels(stage, data, position, feature, channel):
+            return Contraction(stage, data, weight, weight.source in constants, feature, channel, position)
+    return None
+
+
+def _spans(at: ir.TensorLoad, axis: Axis) -> bool:
+    """Whether the axis is, by itself, exactly one index of the load, and covers that whole dimension."""
+    uses = [
+        (one, n) for one, n in zip(at.indices, shape_of(at.source), strict=True) if axis.var in variables(one)
+    ]
+    return len(uses) == 1 and uses[0][0].same_as(axis.var) and uses[0][1] == axis.extent
+
+
+def _groups_are_whole_texels(
+    stage: Stage, data: ir.TensorLoad, position: int, feature: Axis, channel: Axis | None
+) -> bool:
+    analyzer = analyzer_for(extents_of(stage.axes + stage.reduce_axes))
+    at = data.indices[position]
+    if channel is None:
+        return shape_of(data.source)[position] == feature.extent and analyzer.can_prove_equal(at, feature.var)
+    start, texel = substitute(at, {channel.var: 0}), feature.var // LANES * LANES
+    return (
+        channel.extent % LANES == feature.extent % LANES == 0
+        and sum(channel.var in variables(one) for one in data.indices) == 1
+        and analyzer.can_prove_equal(at, start + channel.var)
+        and analyzer.can_prove_equal(start % LANES, tirx.const(0, dtype_of(start)))
+        and analyzer.can_prove_equal(start, substitute(start, {feature.var: texel}))
+    )

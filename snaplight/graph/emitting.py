@@ -1,0 +1,123 @@
+"""Gives packed tensors their scopes, and writes packed kernels back as Relax bindings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tvm
+from tvm import ir, relax, tirx
+from tvm.target import Target
+from tvm_ffi import StructuralKey
+
+from snaplight.analysis.building import function_of
+from snaplight.analysis.expressions import Buffer, dtype_of, new_buffer, shape_of
+from snaplight.analysis.reads import Reads, reads_in
+from snaplight.analysis.stages import vars_of
+from snaplight.graph.packing import PackedKernel
+from snaplight.targets import Limits
+from snaplight.texture.scopes import GLOBAL, TEXTURE_SCOPES
+from snaplight.texture.storage import Storage, Tensor, choose_storage
+
+STORAGE_REASON = "snaplight.storage_reason"  # function attributes, which reports read
+CONVERTS = "snaplight.converts"
+BOUNDARY = Storage(GLOBAL, "it leaves in the model's own layout")
+
+
+class Emitter:
+    """Collects the functions of all a module's regions. Equal kernels share one."""
+
+    def __init__(self, mod: tvm.IRModule, target: Target) -> None:
+        self.functions: dict[ir.GlobalVar, tirx.PrimFunc] = {}
+        self.devices = list(mod.global_infos.get("vdevice", [])) or [relax.VDevice(target, 0, GLOBAL)]
+        self._texture_devices = {scope: relax.VDevice(target, 0, scope) for scope in TEXTURE_SCOPES}
+        self.devices += self._texture_devices.values()
+        self._limits = Limits.of(target)
+        self._known: dict[StructuralKey, ir.GlobalVar] = {}
+        self._names = {var.name_hint for var in mod.get_global_vars()}
+
+    def emit(
+        self,
+        kernels: Sequence[PackedKernel],
+        inputs: Mapping[Buffer, ir.Var],
+        outputs: Mapping[Buffer, ir.Var],
+        constants: Mapping[Buffer, np.ndarray],
+    ) -> list[relax.Binding]:
+        storage = self._choose_storage(kernels) | dict.fromkeys([*inputs, *outputs], BOUNDARY)
+        types = {buffer: self._type(buffer, chosen.scope) for buffer, chosen in storage.items()}
+        values = dict(inputs) | {one: _constant(array, types[one]) for one, array in constants.items()}
+        bindings: list[relax.Binding] = []
+        for kernel in kernels:
+            results = [stage.buffer for stage in kernel.outputs]
+            own = {stage.buffer for stage in kernel.stages}
+            arguments = list(
+                dict.fromkeys(one for stage in kernel.stages for one in stage.sources if one not in own)
+            )
+            arguments += [one for one in results if one in values]  # concats that an earlier kernel began
+            params = list(dict.fromkeys(arguments + results))
+            callee = self._function(kernel, params, storage)
+            places = [arguments.index(one) if one in arguments else -1 for one in results]
+            call = _call(callee, [values[one] for one in arguments], places, [types[one] for one in results])
+            fields = [call]
+            if len(results) > 1:
+                bindings.append(relax.VarBinding(whole := ir.Var("results", call.ty), call))
+                fields = [_normalized(ir.TupleGetItem(whole, n)) for n in range(len(results))]
+            for buffer, field in zip(results, fields, strict=True):
+                values[buffer] = outputs[buffer] if buffer in outputs else ir.Var(kernel.name, types[buffer])
+                bindings.append(relax.VarBinding(values[buffer], field))
+        return bindings
+
+    def _choose_storage(self, kernels: Sequence[PackedKernel]) -> dict[Buffer, Storage]:
+        reads = {stage.buffer: Reads() for kernel in kernels for stage in kernel.outputs}
+        for stage in (stage for kernel in kernels for stage in kernel.stages):
+            found = reads_in(stage.value, set(vars_of(stage.axes)), set(vars_of(stage.reduce_axes)))
+            for buffer, how in found.items():
+                reads[buffer] = reads.get(buffer, Reads()) | how
+        return {
+            buffer: choose_storage([Tensor.of(buffer, how)], self._limits) for buffer, how in reads.items()
+        }
+
+    def _type(self, buffer: Buffer, scope: str) -> relax.TensorType:
+        return relax.TensorType(shape_of(buffer), dtype_of(buffer), self._texture_devices.get(scope))
+
+    def _function(
+        self, kernel: PackedKernel, params: list[Buffer], storage: Mapping[Buffer, Storage]
+    ) -> ir.GlobalVar:
+        results = {stage.buffer for stage in kernel.outputs}
+        scoped = {
+            one: new_buffer(
+                f"{'out' if one in results else 'in'}{n}", one.shape, dtype_of(one), storage[one].scope
+            )
+            for n, one in enumerate(params)
+        }
+        blocks = {"store": [stage.substituting(scoped) for stage in kernel.outputs]}
+        if kernel.reduction:
+            blocks = {"sum": [kernel.reduction.substituting(scoped)], **blocks}
+        reason = storage[kernel.outputs[0].buffer].reason
+        func = function_of(list(scoped.values()), blocks)
+        key = StructuralKey(func.with_attr(CONVERTS, kernel.converts))
+        if key not in self._known:
+            name = next(
+                name for n in range(len(self._names) + 1) if (name := f"{kernel.name}_{n}") not in self._names
+            )
+            self._names.add(name)
+            self._known[key] = callee = ir.GlobalVar(name)
+            relax.expr._update_type(callee, func.ty)
+            self.functions[callee] = key.key.with_attr(STORAGE_REASON, reason)
+        return self._known[key]
+
+
+def _constant(array: np.ndarray, ty: relax.TensorType) -> ir.GenericConst:
+    return ir.GenericConst(tvm.runtime.tensor(array), ty)
+
+
+def _call(
+    callee: ir.GlobalVar, arguments: list[ir.Expr], places: list[int], types: list[relax.TensorType]
+) -> ir.Call:
+    if max(places) < 0:
+        return _normalized(relax.call_tir(callee, arguments, types))
+    return _normalized(relax.call_tir_inplace(callee, arguments, places, types))
+
+
+def _normalized(expr: ir.Expr) -> ir.Expr:
+    return relax.BlockBuilder().normalize(expr)

@@ -1,0 +1,111 @@
+"""Does at compile time what needs no input: constant stages, and scales that follow a conv."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import Buffer, Expr, dtype_of, load, rewrite, variables
+from snaplight.analysis.stages import Declined, Stage, vars_of, volume
+from snaplight.graph.contractions import Contraction, find_contraction
+from snaplight.graph.evaluation import evaluate
+from snaplight.graph.region import Region
+
+SMALL = 4096  # elements: a constant may always grow to this size
+MOST_GROWTH = 16  # a larger constant may be this many times its sources, or else it is computed in place
+
+
+def fold_constants(region: Region) -> None:
+    constants, kept = region.constants, []
+
+    def immediate(at: ir.TensorLoad) -> Expr:
+        array = constants.get(at.source)
+        return tirx.const(array.item(), dtype_of(at)) if array is not None and array.size == 1 else at
+
+    for stage in region.stages:
+        if stage.buffer not in region.outputs and all(source in constants for source in stage.sources):
+            given = sum(constants[source].size for source in stage.sources)
+            if volume(stage.axes + stage.reduce_axes) <= max(SMALL, MOST_GROWTH * given):
+                with contextlib.suppress(Declined):
+                    constants[stage.buffer] = evaluate(stage, constants)
+                    continue
+        if not stage.fold and any(constants[one].size == 1 for one in stage.sources if one in constants):
+            stage = replace(stage, value=rewrite(stage.value, ir.TensorLoad, immediate))
+        kept.append(stage)
+    region.stages = kept
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """`scale * contraction + shift`, with one scale and one shift for each output channel."""
+
+    contraction: Contraction
+    scale: np.ndarray
+    shift: np.ndarray
+    steps: int = 0
+
+
+def fold_scales(region: Region) -> None:
+    """Turn a chain of per-channel constant steps, such as a batch norm, into new weights and a bias."""
+    readers = Counter(source for stage in region.stages for source in stage.sources)
+    chains: dict[Buffer, _Affine] = {}
+    for stage in region.stages:
+        if (contraction := find_contraction(stage, region.constants)) and contraction.has_constant_weight:
+            features = contraction.feature.extent
+            chains[stage.buffer] = _Affine(contraction, np.ones(features), np.zeros(features))
+        elif sources := [one for one in stage.sources if one in chains and readers[one] == 1]:
+            with contextlib.suppress(Declined):
+                chains[stage.buffer] = _extend(chains[sources[0]], stage, sources[0], region)
+                del chains[sources[0]]
+
+    replacements: dict[Buffer, Stage] = {}
+    for buffer, chain in chains.items():
+        if chain.steps > 1 or (chain.scale != 1).any():
+            replacements[chain.contraction.stage.buffer] = scaled = _with_scaled_weight(chain, region)
+            bias = region.add_constant(chain.shift.astype("float32"), chain.contraction.weight.source)
+            value = load(scaled.buffer, vars_of(scaled.axes)) + load(bias, [chain.contraction.feature.var])
+            replacements[buffer] = Stage.filling(buffer, scaled.axes, value)
+    region.stages = [replacements.get(stage.buffer, stage) for stage in region.stages]
+
+
+def _extend(chain: _Affine, stage: Stage, source: Buffer, region: Region) -> _Affine:
+    value = stage.value
+    if stage.fold or not isinstance(value, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div):
+        raise Declined("it is not an affine step")
+    own, other = (value.b, value.a) if source in variables(value.b) else (value.a, value.b)
+    if not (
+        isinstance(own, ir.TensorLoad)
+        and own.source.same_as(source)
+        and stage.is_own_point(source, own.indices)
+    ):
+        raise Declined("it does not follow the chain point by point")
+    feature = stage.axes[chain.contraction.feature_axis]
+    if not all(name in region.constants or name.same_as(feature.var) for name in variables(other)):
+        raise Declined("its operand is not a constant for each channel")
+    operand = evaluate(Stage.filling(source, [feature], other), region.constants).astype("float64")
+    scale, shift, own_first = chain.scale, chain.shift, own.same_as(value.a)
+    if isinstance(value, tirx.Add):
+        shift = shift + operand
+    elif isinstance(value, tirx.Sub):
+        scale, shift = (scale, shift - operand) if own_first else (-scale, operand - shift)
+    elif isinstance(value, tirx.Mul):
+        scale, shift = scale * operand, shift * operand
+    elif own_first and operand.all():
+        scale, shift = scale / operand, shift / operand
+    else:
+        raise Declined("it divides by the chain's value, or by zero")
+    if not np.isfinite([scale, shift]).all():
+        raise Declined("its constants are not finite")
+    return _Affine(chain.contraction, scale, shift, chain.steps + 1)
+
+
+def _with_scaled_weight(chain: _Affine, region: Region) -> Stage:
+    stage, weight = chain.contraction.stage, chain.contraction.weight
+    shape = [-1 if at.same_as(chain.contraction.feature.var) else 1 for at in weight.indices]
+    array = region.constants[weight.source] * chain.scale.astype("float32").reshape(shape)
+    scaled = load(region.add_constant(array, weight.source), weight.indices)
+    return replace(stage, value=chain.contraction.data * scaled)

@@ -1,0 +1,271 @@
+"""Groups a region's stages into kernels, and gives each stored tensor a layout.
+
+One pass in order. A stage joins the last kernel that it reads from if it reads that kernel point by point.
+Otherwise it floats, to be inlined into its readers, or it starts a kernel. A reduction always starts one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    analyzer_for,
+    dtype_of,
+    find,
+    load,
+    shape_of,
+    simplify_indices,
+    variables,
+)
+from snaplight.analysis.reductions import LANES
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Stage, extents_of, vars_of, volume
+from snaplight.graph.contractions import Contraction, find_contraction
+from snaplight.graph.layouts import Layout
+from snaplight.graph.movements import find_concat, is_movement, offset_from
+from snaplight.graph.region import Region, like_buffer
+
+MOST_NODES = 1500  # in one inlined expression
+MOST_MEMBERS = 32  # of a kernel; OpenCL devices allow 64 written images or more
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Its members share one iteration space, and hold no loads of each other."""
+
+    number: int
+    name: str  # of the operator that started it
+    layout: Layout
+    reduction: Stage | None = None
+    contraction: Contraction | None = None  # of the reduction, as it was before its operands were inlined
+    members: dict[Buffer, Stage] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> list[Buffer]:
+        stages = [*filter(None, [self.reduction]), *self.members.values()]
+        own = {stage.buffer for stage in stages}
+        return list(dict.fromkeys(one for stage in stages for one in stage.sources if one not in own))
+
+
+def fuse(
+    region: Region, most_arguments: int, fuse_outputs: bool
+) -> tuple[list[Kernel], dict[Buffer, Layout]]:
+    """The kernels in order, with only the members that are stored, and the layouts of those."""
+    fuser = _Fuser(region, most_arguments, fuse_outputs)
+    for stage in region.stages:
+        fuser.add(stage)
+    needed, kernels = set(region.outputs), []
+    for kernel in reversed(fuser.kernels):
+        kernel.members = {buffer: stage for buffer, stage in kernel.members.items() if buffer in needed}
+        if kernel.members:
+            needed.update(kernel.sources)
+            kernels.append(kernel)
+    stored = (buffer for kernel in kernels for buffer in kernel.members)
+    return kernels[::-1], {buffer: fuser.layout_of(buffer) for buffer in (*region.inputs, *stored)}
+
+
+class _Fuser:
+    def __init__(self, region: Region, most_arguments: int, fuse_outputs: bool) -> None:
+        self.region, self.most_arguments, self.fuse_outputs = region, most_arguments, fuse_outputs
+        self.readers = Counter(source for stage in region.stages for source in stage.sources)
+        self.kernels: list[Kernel] = []
+        self.home: dict[Buffer, Kernel] = {}  # the last kernel that writes each buffer
+        self.floating: dict[Buffer, Stage] = {}
+        self.concats: dict[Buffer, Layout] = {}
+        self.conversions: dict[tuple[Buffer, Layout], Buffer] = {}
+
+    def layout_of(self, buffer: Buffer) -> Layout:
+        if buffer in self.concats:
+            return self.concats[buffer]
+        if buffer in self.home and buffer not in self.region.outputs:
+            return self.home[buffer].layout
+        return Layout.activation(shape_of(buffer), None)
+
+    def add(self, stage: Stage) -> None:
+        if stage.fold:
+            self._add_reduction(stage)
+        elif not self._add_concat(stage):
+            self._add_pointwise(stage)
+
+    def _add_pointwise(self, stage: Stage) -> None:
+        stage = self._with_floating_inlined(stage)
+        must_store = stage.buffer in self.region.outputs or stage.buffer in self.concats
+        if not must_store and is_movement(stage.value):
+            self.floating[stage.buffer] = stage
+        elif self._join(stage):
+            pass
+        elif not must_store and self.readers[stage.buffer] == 1:
+            self.floating[stage.buffer] = stage
+        elif stage.buffer in self.concats:
+            self._start(stage, Layout.activation(stage.shape, self.concats[stage.buffer].channels))
+        else:
+            self._start(stage)
+
+    def _add_concat(self, stage: Stage) -> bool:
+        """Have each part written straight to its place, where that takes whole texels."""
+        if not (concat := find_concat(stage)):
+            return False
+        channels = next(
+            (axis for axis in map(self._channels, concat.parts.values()) if axis is not None), None
+        )
+        if channels == concat.axis and any(start % LANES for start in concat.parts):
+            if len(concat.parts) <= min(LANES, self.most_arguments - 1):
+                return False
+            channels = None  # a gather from so many parts costs more than a plain buffer
+        self.concats[stage.buffer] = Layout.activation(stage.shape, channels)
+        for placement in concat.placements(stage.buffer):
+            self._add_pointwise(placement)
+        return True
+
+    def _add_reduction(self, stage: Stage) -> None:
+        if contraction := find_contraction(stage, self.region.constants):
+            layout = Layout.activation(stage.shape, contraction.feature_axis)
+            stage = replace(stage, value=self._data(contraction) * self._weight(contraction))
+        else:
+            stage = self._with_floating_inlined(stage)
+            layout = Layout.activation(stage.shape, self._inherited_channels(stage))
+        total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
+        kernel = self._start(
+            Stage.filling(stage.buffer, stage.axes, load(total.buffer, vars_of(stage.axes))), layout
+        )
+        kernel.reduction, kernel.contraction = total, contraction
+
+    def _start(self, stage: Stage, layout: Layout | None = None) -> Kernel:
+        layout = layout or Layout.activation(stage.shape, self._inherited_channels(stage))
+        kernel = Kernel(len(self.kernels), stage.buffer.name, layout, members={stage.buffer: stage})
+        self.kernels.append(kernel)
+        self.home[stage.buffer] = kernel
+        self.floating.pop(stage.buffer, None)
+        return kernel
+
+    def _join(self, stage: Stage) -> bool:
+        homes = [self.home[source] for source in stage.sources if source in self.home]
+        if not homes or (stage.buffer in self.region.outputs and not self.fuse_outputs):
+            return False
+        kernel = max(homes, key=lambda one: one.number)
+        reads = [at for at in stage.loads if self.home.get(at.source) is kernel]
+        if any(at.source in self.concats or not stage.is_own_point(at.source, at.indices) for at in reads):
+            return False
+        place = self.concats.get(stage.buffer)
+        if stage.buffer in kernel.members or (place and place.channels not in (None, kernel.layout.channels)):
+            return False
+        stage = stage.inlining({at.source: kernel.members[at.source] for at in reads})
+        arguments = len({*kernel.sources, *stage.sources, *kernel.members}) + 1
+        if arguments > self.most_arguments or len(kernel.members) >= MOST_MEMBERS or _is_too_large(stage):
+            return False
+        kernel.members[stage.buffer] = stage
+        self.home[stage.buffer] = max(kernel, self.home.get(stage.buffer, kernel), key=lambda one: one.number)
+        return True
+
+    def _with_floating_inlined(self, stage: Stage) -> Stage:
+        producers = [self.floating[source] for source in stage.sources if source in self.floating]
+        for producer in producers:
+            # Allow for padding, but do not compute a value again for each of many readers.
+            if not is_movement(producer.value) and volume(stage.axes + stage.reduce_axes) > 2 * volume(
+                producer.axes
+            ):
+                self._start(producer)
+        inlined = stage.inlining(self.floating)
+        if not stage.fold:
+            analyzer = analyzer_for(extents_of(stage.axes))
+            inlined = replace(inlined, value=simplify_indices(inlined.value, analyzer))
+        if producers and (_is_too_large(inlined) or len(inlined.sources) >= self.most_arguments):
+            for source in stage.sources:
+                if source in self.floating:
+                    self._start(self.floating[source])
+            return stage
+        return inlined
+
+    def _channels(self, buffer: Buffer) -> int | None:
+        if buffer in self.floating:
+            return self._inherited_channels(self.floating[buffer])
+        return self.layout_of(buffer).channels
+
+    def _inherited_channels(self, stage: Stage) -> int | None:
+        """The axis of `stage` that walks the lanes of the largest packed tensor that it reads."""
+        for at in sorted(stage.loads, key=lambda at: -volume_of(at.source)):
+            if (channels := self.layout_of(at.source).channels) is not None:
+                if shape_of(at.source) == stage.shape and stage.shape[channels] == 1:
+                    return channels
+                names = variables(at.indices[channels])
+                if axes := [n for n, axis in enumerate(stage.axes) if axis.var in names]:
+                    return axes[-1]
+        return None
+
+    def _data(self, contraction: Contraction) -> Expr:
+        """The data operand, as reads of whole texels. Moves and one scale are done as it is read."""
+        at, axis = contraction.data, contraction.data_axis
+        if (producer := self.floating.get(at.source)) is None:
+            return load(self._packed(at.source, axis), at.indices)
+        dimensions = [_texel_dimension(one, producer, axis) for one in producer.loads]
+        is_scaled = isinstance(producer.value, tirx.Mul) and contraction.is_pointwise
+        is_scaled = is_scaled and all(
+            isinstance(one, ir.TensorLoad) for one in (producer.value.a, producer.value.b)
+        )
+        if None in dimensions or not dimensions or not (is_scaled or is_movement(producer.value)):
+            self._start(producer, Layout.activation(producer.shape, axis))
+            return at
+        wanted = {one.source: dimension for one, dimension in zip(producer.loads, dimensions, strict=True)}
+        packed = {source: self._packed(source, dimension) for source, dimension in wanted.items()}
+        return producer.substituting(packed).value_at(at.indices)
+
+    def _weight(self, contraction: Contraction) -> Expr:
+        at = contraction.weight
+        if contraction.has_constant_weight:
+            return at
+        return load(self._converted(at.source, weight_layout(at, contraction)), at.indices)
+
+    def _packed(self, buffer: Buffer, axis: int | None) -> Buffer:
+        layout = Layout.activation(shape_of(buffer), axis)
+        kernel = self.home.get(buffer)
+        if kernel and kernel.layout.channels is None and buffer not in self.concats:
+            kernel.layout = layout  # it had no reason to prefer one
+        return buffer if self.layout_of(buffer) == layout else self._converted(buffer, layout)
+
+    def _converted(self, buffer: Buffer, layout: Layout) -> Buffer:
+        if (buffer, layout) not in self.conversions:
+            self.conversions[buffer, layout] = copy = like_buffer(buffer, "pack")
+            self.region.declared[copy] = self.region.declared.get(buffer, dtype_of(buffer))
+            self._start(Stage.copy(buffer, copy).inlining(self.floating), layout)
+        return self.conversions[buffer, layout]
+
+
+def weight_layout(at: ir.TensorLoad, contraction: Contraction) -> Layout:
+    """Fewer than four input channels are not padded to four: that would be a quarter more work for a stem."""
+    channel = contraction.channel if contraction.channel and contraction.channel.extent >= LANES else None
+    features, *channels = (
+        list(at.indices).index(axis.var) for axis in filter(None, (contraction.feature, channel))
+    )
+    return Layout.weight(shape_of(at.source), features, *channels)
+
+
+def volume_of(buffer: Buffer) -> int:
+    return math.prod(shape_of(buffer))
+
+
+def _texel_dimension(at: ir.TensorLoad, stage: Stage, axis: int) -> int | None:
+    """The dimension of `at` whose texels, padding lanes included, line up with this axis of `stage`."""
+    var, extent = stage.axes[axis].var, stage.axes[axis].extent
+    uses = [n for n, position in enumerate(at.indices) if var in variables(position)]
+    if extent == 1 and not uses and len(at.indices) == len(stage.axes) and shape_of(at.source)[axis] == 1:
+        return axis
+    if (
+        len(uses) != 1
+        or dtype_of(at) != "float32"
+        or (start := offset_from(at.indices[uses[0]], var)) is None
+    ):
+        return None
+    end, available = start + extent, shape_of(at.source)[uses[0]]
+    lines_up = (
+        start >= 0 and start % LANES == 0 and (end == available or (end < available and end % LANES == 0))
+    )
+    return uses[0] if lines_up else None
+
+
+def _is_too_large(stage: Stage) -> bool:
+    return len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES

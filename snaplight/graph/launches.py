@@ -1,0 +1,185 @@
+"""Builds a launch plan from calls of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax, tirx
+from tvm.target import Target
+
+from snaplight.analysis.expressions import find, is_call, shape_of
+from snaplight.errors import ModelError
+from snaplight.graph.emitting import CONVERTS, STORAGE_REASON
+from snaplight.graph.lowered import LoweredFunction, lower
+from snaplight.graph.memory import share_memory
+from snaplight.graph.region import array_of, tensor_dtype
+from snaplight.graph.reports import KernelReport
+from snaplight.graph.sources import with_values
+from snaplight.runtime import plan
+from snaplight.schedule_rules.base import Decision, Rule, decide
+from snaplight.texture.scopes import image_extents, is_texture
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class _Callee:
+    decision: Decision
+    lowered: LoweredFunction
+    first_kernel: int
+
+
+class PlanBuilder:
+    """Each function is scheduled and lowered once, however often it is called."""
+
+    def __init__(self, target: Target, rules: Sequence[Rule]) -> None:
+        self._target, self._rules = target, rules
+        self._callees: dict[tuple[str, tuple[int, ...]], _Callee] = {}
+        self._memories: list[plan.Memory] = []
+        self._claimed: set[int] = set()  # memories whose kind a kernel has fixed
+        self._constants: dict[int, np.ndarray] = {}
+        self._kernels: list[plan.Kernel] = []
+        self._launches: list[plan.Launch] = []
+        self.reports: list[KernelReport] = []
+
+    def tensor(self, shape: Sequence[int], dtype: str, constant: np.ndarray | None = None) -> Tensor:
+        tensor = Tensor(tuple(shape), dtype, len(self._memories))
+        self._memories.append(plan.Buffer(plan.Port("", tensor.shape, dtype, tensor.memory).nbytes))
+        if constant is not None:
+            self._constants[tensor.memory] = constant
+        return tensor
+
+    def call(self, name: str, func: tirx.PrimFunc, arguments: Sequence[Tensor | int | float]) -> None:
+        callee = self._callee(name, func, arguments)
+        memories = [argument.memory for argument in arguments if isinstance(argument, Tensor)]
+        for number, wanted in zip(memories, callee.lowered.memories, strict=False):
+            if number in self._claimed and self._memories[number] != wanted:
+                raise ModelError(f"{name} takes a tensor in another scope than the one that it is stored in")
+            self._memories[number] = wanted
+            self._claimed.add(number)
+        for scratch in callee.lowered.memories[len(memories) :]:
+            memories.append(len(self._memories))
+            self._memories.append(scratch)
+        for launch in callee.lowered.launches:
+            moved = tuple(memories[one] if isinstance(one, int) else one for one in launch.arguments)
+            self._launches.append(
+                replace(launch, kernel=callee.first_kernel + launch.kernel, arguments=moved)
+            )
+            self.reports.append(_report(callee, launch))
+
+    def finish(
+        self, inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[tuple[str, Tensor]]
+    ) -> plan.LaunchPlan:
+        ports = [
+            tuple(plan.Port(name, t.shape, t.dtype, t.memory) for name, t in side)
+            for side in (inputs, outputs)
+        ]
+        kernels, memories, launches = tuple(self._kernels), tuple(self._memories), tuple(self._launches)
+        return share_memory(plan.LaunchPlan(kernels, memories, self._constants, ports[0], ports[1], launches))
+
+    def _callee(self, name: str, func: tirx.PrimFunc, arguments: Sequence[Tensor | int | float]) -> _Callee:
+        values: dict[ir.Var, Any] = {}
+        for param, argument in zip(func.params, arguments, strict=True):
+            pairs = (
+                zip(param.shape, argument.shape, strict=True)
+                if isinstance(argument, Tensor)
+                else [(param, argument)]
+            )
+            values |= {symbol: value for symbol, value in pairs if isinstance(symbol, ir.Var)}
+        key = (name, tuple(values.values()))
+        if key not in self._callees:
+            decision = decide(with_values(func, values), self._rules, self._target)
+            lowered = lower(name, decision.func, self._target)
+            self._callees[key] = _Callee(decision, lowered, len(self._kernels))
+            self._kernels += lowered.kernels
+        return self._callees[key]
+
+
+def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
+    decision, func = callee.decision, callee.decision.func
+    written = {store.buffer for store in find(func.body, tirx.BufferStore)}
+    output = next((param for param in func.params if param in written), func.params[-1])
+    scope = output.scope()
+    return KernelReport(
+        name=callee.lowered.kernels[launch.kernel].name.replace("_kernel", ""),
+        rule=decision.rule,
+        plan=str(decision.plan or "as scheduled"),
+        storage=scope,
+        image=str(image_extents(shape_of(output), scope)) if is_texture(scope) else "",
+        storage_reason=str(func.attrs.get(STORAGE_REASON, "the function declares it")),
+        declined=decision.declined,
+        global_size=launch.global_size,
+        local_size=launch.local_size,
+        estimated_microseconds=decision.plan.microseconds if decision.plan else None,
+        converts=bool(func.attrs.get(CONVERTS)),
+    )
+
+
+def call_main(
+    builder: PlanBuilder, mod: tvm.IRModule, progress: Progress | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Add the calls of a module's `main`, and return its inputs and outputs."""
+    main = mod["main"]
+    values: dict[ir.Expr, Any] = {param: _new_tensor(builder, param.ty, param.name) for param in main.params}
+
+    def evaluate(expr: ir.Expr) -> Any:
+        if isinstance(expr, ir.GenericConst) and expr not in values:
+            array = array_of(expr)
+            values[expr] = builder.tensor(array.shape, array.dtype.name, array)
+        if expr in values:
+            return values[expr]
+        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+            return expr.value
+        if isinstance(expr, ir.Tuple | relax.ShapeExpr):
+            return tuple(map(evaluate, expr.fields if isinstance(expr, ir.Tuple) else expr.values))
+        if isinstance(expr, ir.TupleGetItem):
+            return evaluate(expr.tuple_value)[expr.index]
+        if is_call(expr, "call_tir") or is_call(expr, "call_tir_inplace"):
+            return call(expr)
+        what = getattr(expr.op, "name", expr.op) if isinstance(expr, ir.Call) else type(expr).__name__
+        raise ModelError(f"{what} cannot be part of a launch plan, which holds only kernels of fixed shapes")
+
+    def call(expr: ir.Call) -> Any:
+        name, arguments = expr.args[0].name_hint, evaluate(expr.args[1])
+        types = expr.ty.fields if isinstance(expr.ty, ir.TupleType) else [expr.ty]
+        places = list(expr.attrs.inplace_indices) if is_call(expr, "call_tir_inplace") else [-1] * len(types)
+        results = [
+            arguments[n] if n >= 0 else _new_tensor(builder, ty, name)
+            for n, ty in zip(places, types, strict=True)
+        ]
+        fresh = [result for n, result in zip(places, results, strict=True) if n < 0]
+        builder.call(name, mod[name], [*arguments, *fresh])
+        return tuple(results) if isinstance(expr.ty, ir.TupleType) else results[0]
+
+    bindings = [binding for block in main.body.blocks for binding in block.bindings]
+    for done, binding in enumerate(bindings, 1):
+        values[binding.var] = evaluate(binding.value)
+        if progress:
+            progress(done, len(bindings))
+    return [values[param] for param in main.params], _leaves(evaluate(main.body.body))
+
+
+def _new_tensor(builder: PlanBuilder, ty: relax.TensorType, name: str) -> Tensor:
+    extents = getattr(ty.shape, "values", None)
+    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+        raise ModelError(f"the shape of {name} depends on the data, and a launch plan has fixed shapes")
+    return builder.tensor([extent.value for extent in extents], tensor_dtype(ty))
+
+
+def _leaves(value: object) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [leaf for field in value for leaf in _leaves(field)]
+    if not isinstance(value, Tensor):
+        raise ModelError("the model returns something other than tensors")
+    return [value]

@@ -1,0 +1,134 @@
+"""Rewrites the operators whose stock form would not be read a texel at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tvm import ir, relax, te, tirx, topi
+from tvm.relax import op
+
+from snaplight.analysis.reductions import LANES
+
+Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
+
+
+def _stock(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _shape(tensor: ir.Expr) -> list[int] | None:
+    """None unless every extent is known."""
+    extents = getattr(tensor.ty.shape, "values", None)
+    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+        return None
+    return [extent.value for extent in extents]
+
+
+def _remade(call: ir.Call, data: ir.Expr, weight: ir.Expr, **changes: object) -> ir.Call:
+    names = (
+        "strides",
+        "padding",
+        "dilation",
+        "groups",
+        "data_layout",
+        "kernel_layout",
+        "out_layout",
+        "out_dtype",
+    )
+    attributes = {name: getattr(call.attrs, name) for name in names} | changes
+    return getattr(op.nn, call.op.name.rpartition(".")[2])(data, weight, **attributes)
+
+
+def _resize_groups(
+    builder: relax.BlockBuilder, tensor: ir.Expr, axis: int, groups: int, size: int
+) -> ir.Expr:
+    """Cut each of the groups along `axis` to `size`, or pad it with zeros."""
+
+    def compute(source: te.Tensor) -> te.Tensor:
+        def element(*at: ir.Expr) -> ir.Expr:
+            value = source[(*at[:axis], at[axis] // size * old + at[axis] % size, *at[axis + 1 :])]
+            return (
+                value
+                if size < old
+                else tirx.if_then_else(at[axis] % size < old, value, tirx.const(0, source.dtype))
+            )
+
+        return te.compute([*source.shape[:axis], groups * size, *source.shape[axis + 1 :]], element)
+
+    old = tensor.ty.shape.values[axis].value // groups
+    return tensor if size == old else builder.emit_te(compute, tensor, primfunc_name_hint="regroup")
+
+
+def _conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """Make each group a whole number of texels, or one channel in and one out."""
+    (data, weight), attrs = call.args, call.attrs
+    if not all(layout.isalpha() for layout in (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)):
+        return _unpacked_conv(builder, call)
+    if attrs.groups == 1 or _shape(data) is None or not (shape := _shape(weight)):
+        return _stock(builder, call)
+    outputs, inputs = (attrs.kernel_layout.index(name) for name in "OI")
+    groups, channels = attrs.groups, attrs.data_layout.index("C")
+    features = shape[outputs] // groups
+    if shape[inputs] == 1 and features > 1:
+        return _remade(call, builder.emit(op.repeat(data, features, channels)), weight, groups=shape[outputs])
+    if shape[inputs] == 1 or shape[inputs] % LANES == features % LANES == 0:
+        return _stock(builder, call)
+    wide_inputs, wide_features = (math.ceil(n / LANES) * LANES for n in (shape[inputs], features))
+    data = _resize_groups(builder, data, channels, groups, wide_inputs)
+    weight = _resize_groups(
+        builder, _resize_groups(builder, weight, inputs, 1, wide_inputs), outputs, groups, wide_features
+    )
+    wide = builder.emit(_stock(builder, builder.normalize(_remade(call, data, weight))))
+    return _resize_groups(builder, wide, attrs.out_layout.index("C"), groups, features)
+
+
+def _unpacked_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """A conv in a blocked layout such as NCHW4c, as a plain one between changes of layout."""
+    attrs = call.attrs
+    given = (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)
+    plain = ["".join(filter(str.isupper, layout)) for layout in given]
+
+    def convert(tensor: ir.Expr, source: str, destination: str) -> ir.Expr:
+        return builder.emit_te(topi.layout_transform, tensor, source, destination)
+
+    data, weight = map(convert, call.args, given, plain)
+    conv = _remade(call, data, weight, data_layout=plain[0], kernel_layout=plain[1], out_layout=plain[2])
+    return convert(builder.emit(_conv(builder, builder.normalize(conv))), plain[2], given[2])
+
+
+def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form has loop bounds that differ from pixel to pixel. This one masks the longest window."""
+    layout, shape, pooled = call.attrs.layout, _shape(call.args[0]), _shape(call)
+    if not shape or not pooled or call.attrs.out_layout != layout:
+        return _stock(builder, call)
+    axes = [n for n, name in enumerate(filter(str.isalpha, layout)) if name in "DHW"]
+
+    def window(at: ir.Expr | int, axis: int) -> tuple[ir.Expr, ir.Expr]:
+        return at * shape[axis] // pooled[axis], ((at + 1) * shape[axis] + pooled[axis] - 1) // pooled[axis]
+
+    def compute(source: te.Tensor) -> te.Tensor:
+        lengths = {n: {end - start for start, end in (window(i, n) for i in range(pooled[n]))} for n in axes}
+        taps = {n: te.reduce_axis((0, tirx.const(max(lengths[n]), "int64"))) for n in axes}
+
+        def total(*at: ir.Expr) -> ir.Expr:
+            moved = [window(i, n)[0] + taps[n] if n in taps else i for n, i in enumerate(at)]
+            value = source[tuple(moved)]
+            if tests := [moved[n] < window(at[n], n)[1] for n in axes if len(lengths[n]) > 1]:
+                value = tirx.if_then_else(tirx.all(*tests), value, tirx.const(0, source.dtype))
+            return te.sum(value, list(taps.values()))
+
+        def mean(*at: ir.Expr) -> ir.Expr:
+            count: ir.Expr = math.prod(end - start for start, end in (window(at[n], n) for n in axes))
+            return tirx.div(sums[at], count.astype(source.dtype))
+
+        sums = te.compute([tirx.const(n, "int64") for n in pooled], total)
+        return te.compute(sums.shape, mean)
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="adaptive_avg_pool")
+
+
+LEGALIZATIONS: dict[str, Legalization] = {
+    **{f"relax.nn.conv{rank}d": _conv for rank in (1, 2, 3)},
+    **{f"relax.nn.adaptive_avg_pool{rank}d": _adaptive_average for rank in (1, 2, 3)},
+}

@@ -1,0 +1,208 @@
+"""Restates kernels over the layouts and dtypes in which their tensors are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import ir, tirx
+from tvm.sym import Analyzer
+
+from snaplight.analysis.expressions import (
+    COMPARISONS,
+    Buffer,
+    Expr,
+    Var,
+    analyzer_for,
+    cast,
+    dtype_of,
+    is_call,
+    load,
+    loads,
+    new_buffer,
+    rewrite,
+    shape_of,
+    substitute,
+    variables,
+)
+from snaplight.analysis.reductions import LANES
+from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, extents_of, vars_of
+from snaplight.analysis.widths import FLOAT16_MAX
+from snaplight.graph.fusion import Kernel, weight_layout
+from snaplight.graph.layouts import Layout
+from snaplight.graph.options import Options
+from snaplight.graph.region import Region
+
+
+@dataclass(frozen=True)
+class PackedKernel:
+    name: str
+    reduction: Stage | None
+    outputs: tuple[Stage, ...]
+    converts: bool  # it only copies a model input or output to another layout
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (self.reduction, *self.outputs) if self.reduction else self.outputs
+
+
+class Packer:
+    """Packs kernels one by one. Each stored tensor, and each layout of a constant, gets one buffer."""
+
+    def __init__(self, region: Region, layouts: Mapping[Buffer, Layout], options: Options) -> None:
+        self._region, self._layouts, self._options = region, layouts, options
+        self._buffers: dict[tuple[Buffer, Layout], Buffer] = {}
+        self.constants: dict[Buffer, np.ndarray] = {}
+
+    def stored(self, tensor: Buffer, layout: Layout | None = None) -> Buffer:
+        layout = layout or self._layouts[tensor]
+        if (tensor, layout) not in self._buffers:
+            buffer = new_buffer(tensor.name, layout.physical_shape, self._storage_dtype(tensor))
+            self._buffers[tensor, layout] = buffer
+            if tensor in self._region.constants:
+                self.constants[buffer] = layout.pack(self._region.constants[tensor], dtype_of(buffer))
+        return self._buffers[tensor, layout]
+
+    def pack(self, kernel: Kernel) -> PackedKernel:
+        axes = axes_for(kernel.layout.physical_shape)
+        point = kernel.layout.to_logical(vars_of(axes))
+        reduction = self._reduction(kernel, kernel.reduction, axes, point) if kernel.reduction else None
+        outputs = tuple(
+            self._output(kernel, stage, axes, point, reduction) for stage in kernel.members.values()
+        )
+        first = next(iter(kernel.members.values()))
+        boundary = {*self._region.inputs, *self._region.outputs}
+        converts = not reduction and isinstance(first.value, ir.TensorLoad) and len(outputs) == 1
+        converts = converts and not boundary.isdisjoint((first.buffer, *first.sources))
+        return PackedKernel(kernel.name, reduction, outputs, converts)
+
+    def _reduction(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
+        assert stage.fold
+        contraction, layout = kernel.contraction, kernel.layout
+        values: dict[Var, Expr] = dict(zip(vars_of(stage.axes), point, strict=True))
+        summed = list(stage.fold.axes)
+        # Pixels and taps get no range: simplifying with one would hide that a window slides.
+        ranged = [axis for axis in axes if axis.var in variables([point[n] for n in layout.blocked])]
+        ranged += [axis for axis in summed if axis.extent == 1]
+        if contraction and (channel := contraction.channel):
+            texel, part = (
+                Axis.new("channel", -(-channel.extent // LANES)),
+                Axis.new("part", min(LANES, channel.extent)),
+            )
+            summed = [texel, *(axis for axis in summed if axis is not channel), part]
+            values[channel.var] = texel.var * LANES + part.var
+            ranged += [texel, part]
+        weights = (
+            {contraction.weight.source: weight_layout(contraction.weight, contraction)} if contraction else {}
+        )
+        lanes = axes[-1].var if layout.blocked else None
+        term = self._expression(
+            substitute(stage.value, values), lanes, analyzer_for(extents_of(ranged)), weights
+        )
+
+        if contraction and (contraction.has_constant_weight or self._options.accumulate == "float16"):
+            term = term if (half := _in_float16(term)) is None else half
+        identity = cast(stage.fold.identity, dtype_of(term))
+        if (
+            not contraction
+            and (real := layout.holds(point)) is not None
+            and not _reads_whole_texels(term, axes)
+        ):
+            term = tirx.if_then_else(real, term, identity)
+        buffer = new_buffer("sum", layout.physical_shape, dtype_of(term))
+        return Stage.filling(buffer, axes, term, Fold(tuple(summed), stage.fold.combine, identity))
+
+    def _output(
+        self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr], reduction: Stage | None
+    ) -> Stage:
+        stage = stage.substituting(dict(zip(vars_of(stage.axes), point, strict=True)), axes)
+        analyzer, layout, buffer = (
+            analyzer_for(extents_of(axes)),
+            self._layouts[stage.buffer],
+            self.stored(stage.buffer),
+        )
+        value = stage.value
+        if reduction and kernel.reduction:
+            total, logical = (
+                cast(load(reduction.buffer, vars_of(axes)), dtype_of(kernel.reduction.buffer)),
+                kernel.reduction.buffer,
+            )
+            value = rewrite(value, ir.TensorLoad, lambda at: total if at.source.same_as(logical) else at)
+        value = cast(
+            self._expression(value, axes[-1].var if kernel.layout.blocked else None, analyzer, {}),
+            dtype_of(buffer),
+        )
+        indices = tuple(map(analyzer.simplify, layout.to_physical(stage.indices)))
+        real = kernel.layout.holds(point)
+        if real is not None and layout.blocked:
+            return Stage(
+                buffer, axes, indices, tirx.if_then_else(real, value, tirx.const(0, dtype_of(buffer)))
+            )
+        return Stage(buffer, axes, indices, value, condition=real)
+
+    def _expression(
+        self, value: Expr, lanes: Var | None, analyzer: Analyzer, weights: Mapping[Buffer, Layout]
+    ) -> Expr:
+        def visit(node: Expr) -> Expr:
+            if not isinstance(node, ir.TensorLoad):
+                return analyzer.simplify(node) if dtype_of(node.a) == "int32" and not loads(node) else node
+            if node.source in self._region.constants:
+                layout = weights.get(node.source) or _constant_layout(node, lanes)
+            elif node.source in self._layouts:
+                layout = self._layouts[node.source]
+            else:
+                return node
+            indices = map(analyzer.simplify, layout.to_physical(list(node.indices)))
+            return cast(load(self.stored(node.source, layout), indices), dtype_of(node))
+
+        return rewrite(value, (ir.TensorLoad, *COMPARISONS), visit)
+
+    def _storage_dtype(self, tensor: Buffer) -> str:
+        """An operator's own temporaries, such as a norm's sum of squares, can be too large for float16."""
+        region = self._region
+        declared = region.declared.get(tensor)
+        if declared is None or dtype_of(tensor) != "float32":
+            return dtype_of(tensor)
+        if tensor in region.inputs or tensor in region.outputs:
+            return declared
+        dtype, array = self._options.dtype or declared, region.constants.get(tensor)
+        if dtype == "float16" and array is not None and max(array.max(), -array.min()) > FLOAT16_MAX:
+            return "float32"
+        return dtype
+
+
+def _constant_layout(at: ir.TensorLoad, lanes: Var | None) -> Layout:
+    shape = shape_of(at.source)
+    along = [n for n, position in enumerate(at.indices) if lanes is not None and lanes in variables(position)]
+    if len(along) != 1:
+        return Layout.activation(shape, None)
+    is_vector = sum(extent > 1 for extent in shape) <= 1
+    return Layout.weight(shape, along[0]) if is_vector else Layout.activation(shape, along[0])
+
+
+def _reads_whole_texels(value: Expr, axes: tuple[Axis, ...]) -> bool:
+    """Whether padding lanes would read padding lanes, and so stay within their tensors."""
+    lane = axes[-1].var
+    return all(
+        at.indices[-1].same_as(lane) and lane not in variables(list(at.indices[:-1]))
+        for at in loads(value)
+        if lane in variables(at)
+    )
+
+
+def _in_float16(value: Expr) -> Expr | None:
+    """A product of loads without the widening of its factors, if they are all stored as float16."""
+    if isinstance(value, tirx.Cast):
+        return value.value if dtype_of(value.value) == "float16" else None
+    if isinstance(value, tirx.FloatImm):
+        return tirx.const(value.value, "float16") if abs(value.value) <= FLOAT16_MAX else None
+    if isinstance(value, tirx.Mul) or is_call(value, "if_then_else"):
+        left, right = map(_in_float16, (value.a, value.b) if isinstance(value, tirx.Mul) else value.args[1:])
+        if left is not None and right is not None:
+            return (
+                tirx.Mul(left, right)
+                if isinstance(value, tirx.Mul)
+                else tirx.if_then_else(value.args[0], left, right)
+            )
+    return None

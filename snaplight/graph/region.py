@@ -1,0 +1,119 @@
+"""A run of Relax bindings as one list of stages, over tensors in the model's own layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+from tvm import ir, relax, tirx
+
+from snaplight.analysis.expressions import Buffer, cast, dtype_of, new_buffer, shape_of
+from snaplight.analysis.parsing import stages_of
+from snaplight.analysis.stages import Declined, Stage
+from snaplight.analysis.widths import widen_floats, widened
+
+Value: TypeAlias = Buffer | tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A function's stages, with all float16 arithmetic done in float32."""
+
+    name: str
+    params: tuple[Buffer, ...]
+    temporaries: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def of(cls, name: str, func: tirx.PrimFunc, inputs: int) -> Operator:
+        stages = stages_of(func)
+        written = {stage.buffer for stage in stages}
+        if written & set(func.params) != set(func.params[inputs:]):
+            raise Declined("it does not write exactly its outputs")
+        if not all(stage.fills_buffer for stage in stages):
+            raise Declined("a block does not fill its buffer in order")
+        buffers = [*func.params, *func.body.block.alloc_buffers]
+        wide = {one: new_buffer(one.name, shape_of(one), widened(dtype_of(one))) for one in buffers}
+        params, temporaries = list(wide.values())[: len(func.params)], list(wide.values())[len(func.params) :]
+        return cls(name, tuple(params), tuple(temporaries), tuple(_widened(one, wide) for one in stages))
+
+
+def _widened(stage: Stage, buffers: dict[Buffer, Buffer]) -> Stage:
+    buffer = buffers[stage.buffer]
+    fold = stage.fold and replace(stage.fold, identity=widen_floats(stage.fold.identity))
+    return replace(
+        stage, buffer=buffer, value=cast(widen_floats(stage.value, buffers), dtype_of(buffer)), fold=fold
+    )
+
+
+@dataclass
+class Region:
+    stages: list[Stage] = field(default_factory=list)
+    inputs: dict[Buffer, ir.Var] = field(default_factory=dict)
+    constants: dict[Buffer, np.ndarray] = field(default_factory=dict)
+    outputs: dict[Buffer, ir.Var] = field(default_factory=dict)
+    declared: dict[Buffer, str] = field(default_factory=dict)  # the model's dtype; none for a temporary
+    values: dict[ir.Expr, Value] = field(default_factory=dict)
+
+    def add_call(self, var: ir.Var, operator: Operator, arguments: Sequence[ir.Expr]) -> None:
+        buffers = [self._read(one, like) for one, like in zip(arguments, operator.params, strict=False)]
+        is_tuple = isinstance(var.ty, ir.TupleType)
+        types = var.ty.fields if is_tuple else [var.ty]
+        results = [
+            self._tensor(operator.name, like, ty)
+            for like, ty in zip(operator.params[len(arguments) :], types, strict=True)
+        ]
+        temporaries = [like_buffer(one, operator.name) for one in operator.temporaries]
+        own = dict(zip(operator.params + operator.temporaries, buffers + results + temporaries, strict=True))
+        self.stages += [stage.substituting(own) for stage in operator.stages]
+        self.values[var] = tuple(results) if is_tuple else results[0]
+
+    def add_output(self, var: ir.Var, buffer: Buffer) -> None:
+        """Outputs are copies, so that the tensor itself is free to take another layout."""
+        output = self._tensor("output", buffer, var.ty)
+        self.stages.append(Stage.copy(buffer, output))
+        self.outputs[output] = var
+
+    def add_constant(self, array: np.ndarray, like: Buffer) -> Buffer:
+        """A new constant, stored in the dtype that `like` would be."""
+        buffer = new_buffer("constant", array.shape, dtype_of(like))
+        self.constants[buffer], self.declared[buffer] = array, self.declared.get(like, dtype_of(like))
+        return buffer
+
+    def drop_unused(self) -> None:
+        needed, kept = set(self.outputs), []
+        for stage in reversed(self.stages):
+            if stage.buffer in needed:
+                kept.append(stage)
+                needed.update(stage.sources)
+        self.stages = kept[::-1]
+        self.constants = {buffer: array for buffer, array in self.constants.items() if buffer in needed}
+
+    def _tensor(self, name: str, like: Buffer, ty: relax.TensorType) -> Buffer:
+        buffer = like_buffer(like, name)
+        self.declared[buffer] = tensor_dtype(ty)
+        return buffer
+
+    def _read(self, argument: ir.Expr, like: Buffer) -> Buffer:
+        if argument not in self.values:
+            self.values[argument] = buffer = self._tensor("input", like, argument.ty)
+            if isinstance(argument, ir.GenericConst):
+                self.constants[buffer] = array_of(argument)
+            else:
+                self.inputs[buffer] = argument
+        return self.values[argument]
+
+
+def like_buffer(buffer: Buffer, name: str) -> Buffer:
+    return new_buffer(name, shape_of(buffer), dtype_of(buffer))
+
+
+def tensor_dtype(ty: relax.TensorType) -> str:
+    return str(ty.dtype.dtype if isinstance(ty.dtype, ir.PrimType) else ty.dtype)
+
+
+def array_of(constant: ir.GenericConst) -> np.ndarray:
+    """A view, not a copy."""
+    return np.from_dlpack(constant.value)

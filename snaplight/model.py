@@ -1,0 +1,123 @@
+"""`snaplight.compile`, and the model that it returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tvm.target import Target
+
+from snaplight import targets
+from snaplight.errors import InputError
+from snaplight.graph.compiling import Compiled, compile_source
+from snaplight.graph.options import Options
+from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table
+from snaplight.graph.shapes import fix_shapes
+from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
+from snaplight.runtime.inputs import ordered_inputs
+from snaplight.runtime.opencl import OpenCLRunner
+from snaplight.runtime.plan import LaunchPlan
+
+Progress = Callable[[str, int, int], None]
+Inputs = Mapping[str, ArrayLike]
+FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
+KEPT_SHAPES = 4  # how many sets of input shapes stay compiled and on the device
+
+
+def compile(
+    model: AnyModel,
+    target: str | Target = targets.DEFAULT_TARGET,
+    dtype: str | None = None,
+    accumulate: str = "float32",
+    *,
+    shapes: Shapes | None = None,
+    device: str | None = None,
+    fuse_conversions: bool = True,
+    progress: Progress | None = None,
+) -> Model:
+    """Compile an ONNX file or proto, a Relax module or a PrimFunc. No device is needed until it runs.
+
+    `dtype="float16"` stores weights and activations as float16; inputs and outputs keep the model's dtypes.
+    `accumulate="float16"` lets convs and matmuls sum in float16 too.
+    `shapes` fixes symbolic input dimensions. Without it, such a model is compiled for the inputs of each run.
+    `fuse_conversions=False` gives the outputs' change of layout a launch of its own, to time a layer alone.
+    `progress` is called with a step's name, how much of it is done, and its total.
+    """
+    options = Options(dtype, accumulate, fuse_conversions)
+    return Model(source_of(model), targets.target(target), options, shapes, device, progress)
+
+
+class Model:
+    def __init__(
+        self,
+        source: Source,
+        target: Target,
+        options: Options,
+        shapes: Shapes | None,
+        device: str | None,
+        progress: Progress | None,
+    ) -> None:
+        self.target, self.device = target, device
+        self._declared = {name: shape for name, (shape, _) in source.inputs.items()}
+        self._is_symbolic = not shapes and any(
+            isinstance(n, str) for one in self._declared.values() for n in one
+        )
+        self._shapes: FixedShapes | None = None
+
+        def step(name: str) -> Callable[[int, int], None] | None:
+            return functools.partial(progress, name) if progress else None
+
+        @functools.lru_cache(KEPT_SHAPES)
+        def compiled(shapes: FixedShapes) -> Compiled:
+            return compile_source(source, dict(shapes), target, options, step("Scheduling"))
+
+        @functools.lru_cache(KEPT_SHAPES)
+        def runner(shapes: FixedShapes, device: str | None) -> OpenCLRunner:
+            return OpenCLRunner(compiled(shapes).plan, device, progress=step("Building"))
+
+        self._compiled, self._runner = compiled, runner
+        if not self._is_symbolic:
+            self._shapes = self._fix(shapes or {})
+            compiled(self._shapes)
+
+    @property
+    def plan(self) -> LaunchPlan:
+        """The kernels, memories and launches. For a model with symbolic shapes, those of its last run."""
+        return self._latest().plan
+
+    @property
+    def kernels(self) -> tuple[KernelReport, ...]:
+        """What was decided for each launch."""
+        return self._latest().kernels
+
+    def run(self, inputs: Inputs, device: str | None = None) -> list[np.ndarray]:
+        """The outputs, in the model's order. The first run on a device builds kernels and uploads weights."""
+        runner, arrays = self._prepare(inputs, device)
+        return runner.run(arrays)
+
+    def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
+        """The median microseconds of each launch on the device."""
+        runner, arrays = self._prepare(inputs, device)
+        return runner.profile(arrays, repeat)
+
+    def report(self, reasons: bool = False) -> str:
+        """A table of the launches, and with `reasons`, why each has its storage and its rule."""
+        table = kernel_table(self.kernels)
+        return f"{table}\n\n{kernel_reasons(self.kernels)}" if reasons else table
+
+    def _fix(self, shapes: Shapes) -> FixedShapes:
+        return tuple(fix_shapes(self._declared, shapes).items())
+
+    def _latest(self) -> Compiled:
+        return self._compiled(self._shapes if self._shapes is not None else self._fix({}))
+
+    def _prepare(self, inputs: Inputs, device: str | None) -> tuple[OpenCLRunner, list[np.ndarray]]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs must be a mapping from name to array, not {type(inputs).__name__}")
+        shapes = self._shapes
+        if shapes is None or self._is_symbolic:
+            self._shapes = shapes = self._fix({name: np.shape(value) for name, value in inputs.items()})
+        arrays = ordered_inputs(self._compiled(shapes).plan.inputs, inputs)
+        return self._runner(shapes, device or self.device), arrays

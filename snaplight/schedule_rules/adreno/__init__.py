@@ -1,0 +1,16 @@
+"""dlight rules for Adreno GPUs."""
+
+from snaplight.schedule_rules.adreno.base import AdrenoRule
+from snaplight.schedule_rules.adreno.conv import Conv
+from snaplight.schedule_rules.adreno.fallback import Fallback, schedule_default, schedule_fallback
+from snaplight.schedule_rules.adreno.reduction import Reduction
+
+__all__ = ["Conv", "Fallback", "Reduction", "adreno_rules", "schedule_default", "schedule_fallback"]
+
+
+def adreno_rules(accumulate: str = "float32") -> list[AdrenoRule]:
+    """The rules to pass to `ApplyDefaultSchedule`. The last takes any function, so yours go before it.
+
+    `accumulate="float16"` lets float16 convs and matmuls sum in float16, which is faster and less exact.
+    """
+    return [Conv(accumulate), Reduction(), Fallback()]

@@ -1,0 +1,132 @@
+"""The rule for convolutions and matmuls over packed channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from snaplight.analysis.convolutions import Convolution, Slide, match_convolution
+from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
+from snaplight.analysis.reductions import match_reduction
+from snaplight.analysis.stages import Axis, Fold, Stage
+from snaplight.errors import InputError
+from snaplight.schedule_rules.adreno.base import AdrenoRule
+from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, ConvProblem, Travel, plan_convolution
+from snaplight.schedule_rules.adreno.tiles import Tiles, expand, place, read
+from snaplight.targets import Limits, chip_of
+
+MOST_INTERLEAVED_SLICES = 8
+
+
+class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
+    """Register tiles over pixels and output slices, with a tile's input window read once for all taps."""
+
+    name = "conv"
+
+    def __init__(self, accumulate: str = "float32") -> None:
+        if accumulate not in ("float16", "float32"):
+            raise InputError(f"accumulate must be 'float32' or 'float16', not {accumulate!r}")
+        self.accumulate = accumulate
+
+    def match(self, func: tirx.PrimFunc) -> tuple[Convolution, ConvProblem]:
+        conv = match_convolution(match_reduction(func))
+        return conv, ConvProblem.of(conv, self.accumulate)
+
+    def plan(self, matched: tuple[Convolution, ConvProblem], target: Target) -> Sequence[ConvPlan]:
+        return plan_convolution(matched[1], chip_of(target), Limits.of(target))
+
+    def schedule(self, matched: tuple[Convolution, ConvProblem], plan: ConvPlan) -> s_tir.Schedule:
+        conv = _TiledConv(*matched, plan)
+        tiles, stages = conv.tiles, conv.stages
+        sch, loops = tiles.schedule(stages)
+        step = loops[conv.steps[-1]]
+        outermost = {"sum": loops[conv.steps[0]]}
+        inner = [*stages["sum"].reduce_axes[len(conv.steps) :], *tiles.outputs]
+        sch.reorder(*(loops[axis] for axis in (*conv.steps, *inner)))
+        expand(sch, (loops[axis] for axis in inner))
+        if run := stages.get("run"):
+            loops |= place(sch, "run", run, loops[stages["sum"].reduce_axes[-1]])
+            inner = [*run.reduce_axes, *tiles.outputs]
+            sch.reorder(*(loops[axis] for axis in inner))
+            expand(sch, (loops[axis] for axis in inner))
+            outermost["run"] = loops[inner[0]]
+        expand(sch, place(sch, "weights", stages["weights"], loops[conv.part]).values())
+        expand(sch, place(sch, "window", stages["window"], step).values())
+        return tiles.finish(sch, outermost)
+
+
+class _TiledConv:
+    """A convolution restated over tiles: window and weights in registers, then their products' sum."""
+
+    def __init__(self, conv: Convolution, problem: ConvProblem, plan: ConvPlan) -> None:
+        tile, lane = plan.tile, conv.reduction.lane
+        sizes = {conv.slices: tile.slices, conv.rows.pixel: tile.rows, conv.columns.pixel: tile.columns}
+        self.tiles = tiles = Tiles(conv.reduction, sizes, plan.group, _interleave(problem, tile.slices))
+        self.part = conv.part
+        rows = _Window.of(conv.rows, tiles, tile.row_taps)
+        columns = _Window.of(conv.columns, tiles, tile.column_taps)
+
+        first, *others = conv.channels
+        step = Axis.new("step", first.extent // (plan.group.splits * tile.channels))
+        channel = Axis.new("channel", tile.channels)
+        self.steps = (*others, step, rows.looped, columns.looped)
+        unrolled = (channel, rows.unrolled, columns.unrolled)
+        channels = {first.var: (tiles.split.var * step.extent + step.var) * tile.channels + channel.var}
+
+        lanes = [axis for axis in (conv.part, lane) if axis.var in variables(conv.data)]
+        inputs = channels | tiles.position([0, 0, 0]) | rows.inputs | columns.inputs
+        window_axes = [*self.steps, channel, rows.slot, columns.slot, *lanes]
+        window = tiles.stage("window", window_axes, substitute(conv.data, inputs))
+        taps = channels | tiles.position() | {conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
+        weight_axes = [*self.steps, *unrolled, conv.part, tiles.offsets[conv.slices], lane]
+        weights = tiles.stage("weights", weight_axes, substitute(conv.weight, taps))
+        self.stages: dict[str, Stage] = {"window": window, "weights": weights}
+
+        term = read(window, {rows.slot: rows.slot_read, columns.slot: columns.slot_read}) * read(weights)
+        summed = (*self.steps, *unrolled, conv.part)
+        if (depth := tile.run_depth(problem)) >= 0:
+            summed, in_run = summed[: -1 - depth], summed[-1 - depth :]
+            self.stages["run"] = run = tiles.stage("run", [*summed, *tiles.outputs], term, _sum(in_run, term))
+            term = cast(read(run), problem.sum_dtype)
+        self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, _sum(summed, term))
+
+
+@dataclass(frozen=True)
+class _Window:
+    """One axis of a tile's input window."""
+
+    looped: Axis  # taps; one of these two has a single point
+    unrolled: Axis
+    slot: Axis  # a place in the window
+    slot_read: Expr  # the place that an output's tap reads
+    inputs: dict[Var, Expr]  # a pixel and a tap that read the input at `slot`
+
+    @property
+    def tap(self) -> Expr:
+        return self.looped.var + self.unrolled.var
+
+    @classmethod
+    def of(cls, slide: Slide, tiles: Tiles, taps: int) -> _Window:
+        looped, unrolled = Axis.new("taps", slide.tap.extent // taps), Axis.new("tap", taps)
+        offset, origin = tiles.offsets[slide.pixel], tiles.origin[slide.pixel]
+        slot = Axis.new("slot", Travel.of(slide).window(offset.extent, taps))
+        if slot.extent == offset.extent * taps:  # no input is shared
+            slot_read, pixel, tap = offset.var * taps + unrolled.var, slot.var // taps, slot.var % taps
+        else:
+            slot_read = offset.var * slide.stride + unrolled.var * slide.dilation
+            pixel, tap = (0, slot.var) if slide.dilation == 1 else (slot.var, 0)
+        inputs = {slide.pixel.var: origin + pixel, slide.tap.var: looped.var + tap}
+        return cls(looped, unrolled, slot, slot_read, inputs)
+
+
+def _sum(axes: Sequence[Axis], term: Expr) -> Fold:
+    return Fold(tuple(axes), tirx.Add, tirx.const(0, dtype_of(term)))
+
+
+def _interleave(problem: ConvProblem, tile_slices: int) -> int:
+    """Neighbours that differ in their slices share inputs, and those that differ in pixels share weights."""
+    sharing = -(-problem.group_slices // tile_slices)
+    return max(n for n in range(1, MOST_INTERLEAVED_SLICES + 1) if sharing % n == 0)

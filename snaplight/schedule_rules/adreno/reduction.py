@@ -1,0 +1,105 @@
+"""The rule for pooling, and for any other single reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Grid, Work, estimate_microseconds
+from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
+from snaplight.analysis.reductions import FusedReduction, match_reduction
+from snaplight.analysis.stages import Axis, Fold, vars_of, volume
+from snaplight.analysis.widths import widen_floats
+from snaplight.schedule_rules.adreno.base import AdrenoRule
+from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand
+from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
+from snaplight.targets import Limits, chip_of
+
+MOST_UNROLLED_TERMS = 16
+SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class ReductionPlan:
+    group: WorkGroup
+    unroll: int  # terms in one step
+    microseconds: float
+
+    def __str__(self) -> str:
+        return f"split {self.group.splits} ways" if self.group.splits > 1 else "one output an item"
+
+
+class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
+    """One output texel a work-item. Where outputs are few, work-items share them through one barrier."""
+
+    name = "reduction"
+
+    def match(self, func: tirx.PrimFunc) -> FusedReduction:
+        return match_reduction(func)
+
+    def plan(self, matched: FusedReduction, target: Target) -> Sequence[ReductionPlan]:
+        limits, terms = Limits.of(target), volume(matched.fold.axes)
+        total_bytes = matched.lane.extent * np.dtype(dtype_of(matched.total)).itemsize
+        sizes = sorted({min(size, limits.threads) for size in (WAVE, 2 * WAVE, 4 * WAVE)})
+        groups = [
+            WorkGroup(size // splits, splits)
+            for size in sizes
+            for splits in SPLITS
+            if splits == 1 or (splits <= min(size, terms) and size * total_bytes <= limits.local_bytes)
+        ]
+        tiles, splits = np.array([(group.tiles, group.splits) for group in groups]).T
+        each = -(-terms // splits)
+        unrolls = np.where(each <= MOST_UNROLLED_TERMS, each, READS_IN_FLIGHT)
+        grid = Grid(
+            -(-volume(matched.axes[:-1]) // tiles),
+            tiles * splits,
+            (splits > 1) * tiles * splits * total_bytes,
+        )
+        work = _work(matched, each, splits, total_bytes)
+        times = estimate_microseconds(chip_of(target), work, grid, matched.dram_bytes)
+        order = np.argsort(times, kind="stable")
+        return [ReductionPlan(groups[i], int(unrolls[i]), round(float(times[i]), 1)) for i in order]
+
+    def schedule(self, matched: FusedReduction, plan: ReductionPlan) -> s_tir.Schedule:
+        fold, splits, terms = matched.fold, plan.group.splits, volume(matched.fold.axes)
+        tiles = Tiles(matched, {}, plan.group)
+        step, unrolled = Axis.new("step", -(-terms // (splits * plan.unroll))), Axis.new("term", plan.unroll)
+        # Neighbouring work-items take neighbouring terms.
+        number = (step.var * plan.unroll + unrolled.var) * splits + tiles.split.var
+        position = zip(
+            vars_of(fold.axes), unflatten(number, [axis.extent for axis in fold.axes]), strict=True
+        )
+        term = substitute(widen_floats(matched.term), tiles.position() | dict(position))
+        identity = cast(fold.identity, dtype_of(term))
+        if terms % (splits * plan.unroll):
+            term = tirx.if_then_else(number < terms, term, identity)
+        sums = tiles.stage("sum", tiles.outputs, term, Fold((step, unrolled), fold.combine, identity))
+
+        sch, loops = tiles.schedule({"sum": sums})
+        sch.reorder(loops[step], loops[unrolled], loops[matched.lane])
+        expand(sch, [loops[unrolled], loops[matched.lane]])
+        return tiles.finish(sch, {"sum": loops[step]})
+
+
+def _work(reduction: FusedReduction, terms: np.ndarray, splits: np.ndarray, total_bytes: int) -> Work:
+    lane = reduction.lane
+    term = traffic_of([reduction.term], [lane])
+    epilogue = traffic_of([output.value for output in reduction.outputs], [lane])
+    pooled = (splits > 1) * splits
+    # Each term also costs its coordinates, about four operations an axis.
+    per_term = term.operations + lane.extent + 4 * len(reduction.fold.axes)
+    return Work(
+        half_operations=0,
+        full_operations=terms * per_term + pooled * lane.extent + epilogue.operations + 40,
+        texture_words=terms * term.texture_words + epilogue.texture_words / splits,
+        buffer_words=terms * term.buffer_words
+        + (epilogue.buffer_words + store_words(reduction.outputs, lane)) / splits,
+        local_words=(splits > 1) * 2 * max(1, total_bytes / WORD_BYTES),
+        read_waits=np.ceil(terms * term.reads / READS_IN_FLIGHT) + 1,
+        local_waits=pooled,
+        registers=8,
+    )

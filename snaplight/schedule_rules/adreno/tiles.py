@@ -1,0 +1,184 @@
+"""Spreads a reduction's outputs over work-items as register tiles, and stores them from there.
+
+The reduction is first restated over tiles: its buffers are indexed by work-item, then by offset in the
+tile. Every staged copy is then a plain box, which `compute_at` places exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
+
+from snaplight.analysis.building import function_of
+from snaplight.analysis.expressions import (
+    Expr,
+    Var,
+    all_of,
+    cast,
+    dtype_of,
+    load,
+    new_buffer,
+    unflatten,
+)
+from snaplight.analysis.reductions import LANES, FusedReduction
+from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
+
+Loops = dict[Axis, LoopRV]
+
+
+@dataclass(frozen=True)
+class WorkGroup:
+    tiles: int  # that a work-group covers
+    splits: int  # work-items that share one tile's reduction
+
+
+class Tiles:
+    """The tiles of one plan. `tile` gives the axes that are tiled, in the order that tiles are numbered."""
+
+    def __init__(
+        self, reduction: FusedReduction, tile: Mapping[Axis, int], group: WorkGroup, interleave: int = 1
+    ) -> None:
+        """Runs of `interleave` neighbouring work-items differ only along the first axis of `tile`."""
+        self.reduction = reduction
+        self.offsets = {axis: Axis.new(f"in_{axis.var.name}", size) for axis, size in tile.items()}
+        sizes = {axis: 1 for axis in reduction.axes[:-1] if axis not in tile} | dict(tile)
+        counts = {axis: -(-axis.extent // size) for axis, size in sizes.items()}
+        total = math.prod(counts.values())
+        self.group = Axis.new("group", -(-total // group.tiles))
+        self.split, self.item = Axis.new("split", group.splits), Axis.new("item", group.tiles)
+
+        # Spare work-items repeat the last tile, and a last tile that overhangs is moved inwards. So reads
+        # need no tests, and only the stores ask who owns an output.
+        number = self.group.var * group.tiles + self.item.var
+        self._exists = number < total if total % group.tiles else None
+        number = tirx.min(number, total - 1) if total % group.tiles else number
+        first = next(iter(tile), None)
+        extents = [count // interleave if axis is first else count for axis, count in counts.items()]
+        *places, within = unflatten(number, [*extents, interleave])
+        self.origin: dict[Axis, Expr] = {}
+        self._owned_from: dict[Axis, Expr] = {}
+        for (axis, size), place in zip(sizes.items(), places, strict=True):
+            self.origin[axis] = start = (place * interleave + within if axis is first else place) * size
+            if axis.extent % size:
+                self._owned_from[axis], self.origin[axis] = start, tirx.min(start, axis.extent - size)
+
+    @property
+    def work_item(self) -> tuple[Axis, ...]:
+        return self.group, self.split, self.item
+
+    @property
+    def outputs(self) -> tuple[Axis, ...]:
+        """The axes of one tile's accumulators."""
+        return (*self.offsets.values(), self.reduction.lane)
+
+    def position(self, offsets: Sequence[Expr] | None = None) -> dict[Var, Expr]:
+        """The reduction's own axes, at `offsets` into the tile."""
+        offsets = vars_of(self.offsets.values()) if offsets is None else offsets
+        moved = dict(zip(self.offsets, offsets, strict=True))
+        return {axis.var: start + moved.get(axis, 0) for axis, start in self.origin.items()}
+
+    def stage(self, name: str, axes: Sequence[Axis], value: Expr, fold: Fold | None = None) -> Stage:
+        """A stage that fills each work-item's own registers."""
+        axes = (*self.work_item, *axes)
+        buffer = new_buffer(name, [axis.extent for axis in axes], dtype_of(value), "local")
+        return Stage.filling(buffer, axes, value, fold)
+
+    def schedule(self, stages: Mapping[str, Stage]) -> tuple[s_tir.Schedule, Loops]:
+        """Bind the work-items, and store the outputs from "sum", the last of `stages`.
+
+        Returns the loops of "sum" too: the caller arranges them, and places the stages before it.
+        """
+        ending = self._pooled(stages["sum"]) if self.split.extent > 1 else self._direct(stages["sum"])
+        func = self.reduction.func
+        blocks = {name: [stage] for name, stage in stages.items()} | ending
+        sch = s_tir.Schedule(function_of(func.params, blocks, func.attrs))
+        loops = own_loops(sch, "store", ending["store"][0])
+        sch.bind(loops[self.group], "blockIdx.x")
+        self._spread(sch, loops)
+        if self.split.extent > 1:
+            (total,), (share,) = ending["total"], ending["share"]
+            combining = place(sch, "total", total, loops[total.axes[-2]])
+            loops = place(sch, "share", share, loops[self.group])
+            self._spread(sch, loops)
+            sch.reorder(*(combining[axis] for axis in (*total.reduce_axes, self.reduction.lane)))
+            expand(sch, [combining[self.reduction.lane]])
+        return sch, place(sch, "sum", stages["sum"], loops[self.item])
+
+    def finish(self, sch: s_tir.Schedule, outermost: Mapping[str, LoopRV]) -> s_tir.Schedule:
+        """Start each reduction ahead of its outermost loop. This comes last, or `vectorize` refuses."""
+        if self.split.extent > 1:
+            outermost = {**outermost, "total": sch.get_loops("total")[-2]}
+        for name, loop in outermost.items():
+            sch.decompose_reduction(name, loop)
+        return sch
+
+    def _spread(self, sch: s_tir.Schedule, loops: Loops) -> None:
+        sch.bind(loops[self.split], "threadIdx.y")
+        sch.bind(loops[self.item], "threadIdx.x")
+        expand(sch, [loop for axis, loop in loops.items() if axis not in self.work_item])
+
+    def _direct(self, sums: Stage) -> dict[str, list[Stage]]:
+        return {"store": self._stores(sums.axes, vars_of(self.offsets.values()), read(sums), None)}
+
+    def _pooled(self, sums: Stage) -> dict[str, list[Stage]]:
+        """Work-items put their partial tiles in local memory; after one barrier each finishes a share."""
+        lane, fold, splits = self.reduction.lane, self.reduction.fold, self.split.extent
+        # Neighbouring work-items use neighbouring addresses, so they do not contend for a bank.
+        layout = (self.group, self.split, *self.offsets.values(), self.item, lane)
+        pool = new_buffer("pool", [axis.extent for axis in layout], dtype_of(sums.buffer), "shared")
+        share = Stage(pool, sums.axes, vars_of(layout), read(sums))
+
+        texels = volume(self.offsets.values())
+        turn, source = Axis.new("turn", -(-texels // splits)), Axis.new("source", splits)
+        texel = turn.var * splits + self.split.var
+        has_work = texel < texels if texels % splits else None
+        offsets = unflatten(texel, [axis.extent for axis in self.offsets.values()])
+        partial = load(pool, [self.group.var, source.var, *offsets, self.item.var, lane.var])
+        partial = cast(partial, dtype_of(self.reduction.total))
+        identity = cast(fold.identity, dtype_of(partial))
+        if has_work is not None:
+            partial = tirx.if_then_else(has_work, partial, identity)
+        total = self.stage("total", [turn, lane], partial, Fold((source,), fold.combine, identity))
+        stores = self._stores(total.axes, offsets, read(total), has_work)
+        return {"share": [share], "total": [total], "store": stores}
+
+    def _stores(
+        self, axes: Sequence[Axis], offsets: Sequence[Expr], total: Expr, condition: Expr | None
+    ) -> list[Stage]:
+        position = self.position(offsets)
+        owned = [position[axis.var] >= start for axis, start in self._owned_from.items()]
+        values = position | {self.reduction.total: total}
+        stores = [output.substituting(values, axes) for output in self.reduction.outputs]
+        return [
+            replace(one, condition=all_of([self._exists, condition, *owned, one.condition])) for one in stores
+        ]
+
+
+def read(stage: Stage, values: Mapping[Axis, Expr] | None = None) -> Expr:
+    """A load of the stage's buffer at the stage's own axes, except for those in `values`."""
+    return load(stage.buffer, [(values or {}).get(axis, axis.var) for axis in stage.axes])
+
+
+def own_loops(sch: s_tir.Schedule, name: str, stage: Stage) -> Loops:
+    axes = stage.axes + stage.reduce_axes
+    return dict(zip(axes, sch.get_loops(name)[-len(axes) :], strict=True))
+
+
+def place(sch: s_tir.Schedule, name: str, stage: Stage, at: LoopRV) -> Loops:
+    sch.compute_at(name, at, preserve_unit_loops=True)
+    return own_loops(sch, name, stage)
+
+
+def expand(sch: s_tir.Schedule, loops: Iterable[LoopRV]) -> None:
+    """Unroll loops, so that what they index stays in registers. A last loop over lanes is vectorised."""
+    loops = list(loops)
+    for loop in loops:
+        extent = sch.get(loop).extent.value
+        if loop is loops[-1] and extent == LANES:
+            sch.vectorize(loop)
+        elif extent > 1:
+            sch.unroll(loop)

@@ -1,0 +1,56 @@
+"""Counts what evaluating an expression costs a work-item."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+from tvm_ffi import StructuralKey
+
+from snaplight.analysis.expressions import ARITHMETIC, Expr, Var, find, loads, rewrite, variables
+from snaplight.analysis.stages import Axis, Stage, volume
+from snaplight.texture.border import drop_border_guards
+from snaplight.texture.scopes import is_texture
+
+WORD_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """For one texel's worth of values. A word is 64 bits, and a smaller access costs as much as one."""
+
+    reads: int = 0
+    texture_words: float = 0
+    buffer_words: float = 0
+    operations: int = 0
+
+
+def traffic_of(
+    values: Sequence[Expr], lanes: Sequence[Axis], varying: Collection[Var] | None = None
+) -> Traffic:
+    """With `varying`, reads that use none of those variables are left out: they are made once."""
+    textures = {at.source for at in loads(values) if is_texture(at.source.scope())}
+    values = drop_border_guards(list(values), textures)
+    reads, texture_words, buffer_words = 0, 0.0, 0.0
+    for at in {StructuralKey(at): at for at in loads(values)}.values():
+        if varying is None or not variables(at).isdisjoint(varying):
+            count, words = _accesses(at.source, at.indices, lanes)
+            reads += count
+            texture_words += words if at.source in textures else 0
+            buffer_words += 0 if at.source in textures else words
+    without_indices = rewrite(values, ir.TensorLoad, lambda at: tirx.Var("value", at.ty))
+    steps = find(without_indices, (*ARITHMETIC, tirx.Cast, tirx.Select, ir.Call))
+    return Traffic(reads, texture_words, buffer_words, len(steps) * volume(lanes))
+
+
+def store_words(stores: Sequence[Stage], lane: Axis) -> float:
+    return sum(_accesses(store.buffer, store.indices, [lane])[1] for store in stores)
+
+
+def _accesses(buffer: Var, indices: Sequence[Expr], lanes: Sequence[Axis]) -> tuple[int, float]:
+    """How many accesses cover the lanes, and their words."""
+    position = variables(list(indices[:-1]))
+    count = volume(axis for axis in lanes if axis.var in position)
+    elements = 4 if is_texture(buffer.scope()) else volume(lanes) // count
+    return count, count * max(1, elements * buffer.dtype.itemsize / WORD_BYTES)
