@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from snaplight.runtime.plan import Triple
+
+WIDTH = 100  # columns
 
 
 @dataclass(frozen=True)
@@ -24,27 +27,43 @@ class KernelReport:
 
 
 def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | None = None) -> str:
-    header = ["#", "kernel", "rule", "storage", "image", "plan", "group", "est. us"]
-    rows = [
-        [
-            *(str(number), one.name, one.rule, one.storage.removeprefix("global."), one.image, one.plan),
-            "x".join(str(size) for size in one.local_size if size > 1) or "1",
-            "" if one.estimated_microseconds is None else f"{one.estimated_microseconds:.0f}",
-        ]
-        for number, one in enumerate(reports, 1)
-    ]
-    if measured is not None:
-        header.append("device us")
-        rows = [[*row, f"{time:.0f}"] for row, time in zip(rows, measured, strict=True)]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    aligns = [">" if title == "#" or title.endswith(" us") else "<" for title in header]
-    lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in (header, *rows)]
-    return "\n".join(lines)
+    """A row for each launch. Measured microseconds replace the estimates, which may be for another device."""
+    cost = "est. us" if measured is None else "device us"
+    times = [one.estimated_microseconds for one in reports] if measured is None else measured
+    columns = {
+        "#": [str(number) for number in range(1, len(reports) + 1)],
+        "kernel": [one.name for one in reports],
+        "rule": [one.rule for one in reports],
+        "storage": [one.storage.removeprefix("global.") for one in reports],
+        "image": [one.image for one in reports],
+        "plan": [one.plan.replace("sum split", "split").removesuffix(" ways") for one in reports],
+        "group": ["x".join(str(size) for size in one.local_size if size > 1) or "1" for one in reports],
+        cost: ["" if time is None else f"{time:.0f}" for time in times],
+    }
+    text = table(columns, numbers={"#", cost})
+    if max(map(len, text.splitlines())) > WIDTH:
+        del columns["group"]  # it says the least, and a wrapped table is unreadable
+        text = table(columns, numbers={"#", cost})
+    return text
 
 
 def kernel_reasons(reports: Sequence[KernelReport]) -> str:
-    lines = []
+    """Why each kernel has its storage and its rule. Kernels with the same reasons share an entry."""
+    entries: dict[tuple[str, ...], list[str]] = {}
     for one in {report.name: report for report in reports}.values():
-        lines += [f"{one.name}:", f"  stored in {one.storage}: {one.storage_reason}"]
-        lines += [f"  not the {rule} rule: {reason}" for rule, reason in one.declined.items()]
+        declined = (f"  not the {rule} rule: {reason}" for rule, reason in one.declined.items())
+        reasons = (f"  stored in {one.storage}: {one.storage_reason}", *declined)
+        entries.setdefault(reasons, []).append(one.name)
+    lines = []
+    for reasons, names in entries.items():
+        lines += [*textwrap.wrap(f"{', '.join(names)}:", WIDTH), *reasons]
     return "\n".join(lines)
+
+
+def table(columns: Mapping[str, Sequence[str]], numbers: Collection[str]) -> str:
+    """Plain text, with the columns that `numbers` names aligned to the right."""
+    padded = []
+    for title, cells in columns.items():
+        width, pad = max(map(len, (title, *cells))), str.rjust if title in numbers else str.ljust
+        padded.append([pad(cell, width) for cell in (title, *cells)])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))

@@ -1,0 +1,97 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import argparse
+from importlib import metadata
+from typing import NoReturn
+
+from snaplight.errors import InputError
+from snaplight.targets import CHIPS, DEFAULT_TARGET
+
+_FLOATS = ("float32", "float16")
+_LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="snaplight",
+        description="Compile ONNX models to Adreno texture kernels, and run them on an OpenCL device.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"snaplight {metadata.version('snaplight')}")
+    commands = top.add_subparsers(dest="command", required=True)
+    run, explain, devices = (
+        commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+        for name, text in (
+            ("run", "compile a model, run it once and show its kernels"),
+            ("explain", "compile only: each kernel's rule, storage, image size, tile and cost, and why"),
+            ("devices", "list the OpenCL devices, the default first"),
+        )
+    )
+    _add_model_options(run)
+    _add_model_options(explain)
+    _add_run_options(run)
+    for command in (run, explain, devices):
+        command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    return top
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="an ONNX file")
+    command.add_argument(
+        "--target",
+        default=DEFAULT_TARGET,
+        metavar="T",
+        help=f"adreno-N for N in {', '.join(CHIPS)}, or one of TVM's Adreno tags (default: %(default)s)",
+    )
+    command.add_argument(
+        "--dtype", choices=_FLOATS, help="of weights and activations on the device (default: the model's own)"
+    )
+    command.add_argument(
+        "--accumulate",
+        choices=_FLOATS,
+        default="float32",
+        help="of the sums in float16 convs and matmuls (default: %(default)s)",
+    )
+    command.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_named_shape,
+        metavar="NAME=1,3,224,224",
+        help="fix an input's symbolic dimensions",
+    )
+    command.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="an input's array, which fixes its shape too",
+    )
+
+
+def _add_run_options(command: argparse.ArgumentParser) -> None:
+    command.epilog = "Inputs that are not given are seeded random ones."
+    command.add_argument("--output", metavar="FILE.npz", help="save each output under its name in the model")
+    command.add_argument("--check", action="store_true", help="compare every output with onnxruntime's")
+    command.add_argument("--device", metavar="D", help="one from `snaplight devices` (default: the first)")
+    command.add_argument("--repeat", type=_count, metavar="N", help="time each kernel over N more runs")
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, extents = text.rpartition("=")  # a name may hold "=", and a shape cannot
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+    return name, tuple(map(_count, extents.split(","))) if extents else ()
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isdecimal() and 1 <= int(text) <= _LARGEST_EXTENT):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_LARGEST_EXTENT}")
+    return int(text)

@@ -1,0 +1,32 @@
+"""`snaplight explain`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from snaplight.cli.job import Job
+from snaplight.cli.printing import show, show_json
+from snaplight.cli.progress import progress
+from snaplight.cli.summary import estimate_note, heading, model_record, port_line
+from snaplight.graph.reports import kernel_reasons, kernel_table
+
+
+def main(args: Namespace) -> int:
+    job = Job(args)
+    with progress() as report:
+        model = job.compile(report)
+    if args.json:
+        show_json(model_record(args, model))
+        return 0
+    ports = [
+        *(port_line("input", port) for port in model.plan.inputs),
+        *(port_line("output", port) for port in model.plan.outputs),
+    ]
+    show(
+        heading(args, model),
+        kernel_table(model.kernels),
+        estimate_note(args, model),
+        "\n".join(ports),
+        kernel_reasons(model.kernels),
+    )
+    return 0

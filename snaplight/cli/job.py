@@ -1,0 +1,54 @@
+"""What `run` and `explain` share: a model with its options, checked before the long compile."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
+
+import snaplight as sl
+from snaplight.cli.inputs import by_name, input_files, input_ports, read_array
+from snaplight.cli.progress import Progress
+from snaplight.graph.onnx_import import onnx_inputs, read_onnx
+from snaplight.runtime.inputs import ordered_inputs
+
+
+class Job:
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._target = sl.target(args.target)
+        self.proto = read_onnx(args.model)
+        declared = onnx_inputs(self.proto)
+        self.input_files = input_files(args.input, declared)
+        arrays = {name: read_array(path) for name, path in self.input_files.items()}
+        self._ports = input_ports(declared, by_name("--shape", args.shape, declared), arrays)
+        given = [port for port in self._ports if port.name in arrays]
+        # In the model's own dtypes, so that onnxruntime gets the same values.
+        self.arrays = dict(zip((port.name for port in given), ordered_inputs(given, arrays), strict=True))
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.proto.graph.output]
+
+    def files(self) -> Iterator[str | Path]:
+        """Every file that the job reads."""
+        yield self._args.model
+        yield from self.input_files.values()
+        # Loading external data erased its locations from `self.proto`.
+        bare = onnx.load(self._args.model, format="protobuf", load_external_data=False)
+        for tensor in filter(uses_external_data, _get_all_tensors(bare)):
+            yield Path(self._args.model).parent / ExternalDataInfo(tensor).location
+
+    def compile(self, progress: Progress) -> sl.Model:
+        shapes = {port.name: port.shape for port in self._ports}
+        return sl.compile(
+            self.proto,
+            self._target,
+            self._args.dtype,
+            self._args.accumulate,
+            shapes=shapes,
+            progress=progress,
+        )

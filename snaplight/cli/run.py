@@ -1,0 +1,116 @@
+"""`snaplight run`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from snaplight.cli.comparison import Comparison, compare
+from snaplight.cli.devices import device_record
+from snaplight.cli.inputs import random_array
+from snaplight.cli.job import Job
+from snaplight.cli.outputs import check_destination, save_arrays
+from snaplight.cli.printing import complain, counted, printable, show, show_json
+from snaplight.cli.progress import progress
+from snaplight.cli.reference import load_onnxruntime, reference_outputs, tolerance
+from snaplight.cli.summary import estimate_note, heading, model_record, port_line
+from snaplight.graph.reports import kernel_table
+from snaplight.model import Model
+from snaplight.runtime.checks import check_plan
+from snaplight.runtime.devices import Device, find_device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model
+    device: Device
+    input_files: dict[str, str]  # the other inputs were random
+    microseconds: list[float] | None  # of each launch, with --repeat
+    comparisons: dict[str, Comparison]  # by output, with --check
+    tolerance: float
+
+    @property
+    def mismatches(self) -> list[str]:
+        return [name for name, comparison in self.comparisons.items() if not comparison.passed]
+
+
+def main(args: Namespace) -> int:
+    outcome = _execute(args)
+    if args.json:
+        show_json(_record(args, outcome))
+    else:
+        show(*_paragraphs(args, outcome))
+    if outcome.mismatches:
+        complain(f"the check against onnxruntime failed for {', '.join(map(repr, outcome.mismatches))}")
+    return 1 if outcome.mismatches else 0
+
+
+def _execute(args: Namespace) -> Outcome:
+    job, device = Job(args), find_device(args.device)
+    if args.output is not None:
+        check_destination(args.output, job.output_names, job.files())
+    if args.check:
+        load_onnxruntime()  # its absence should not cost a compile
+    with progress() as report:
+        model = job.compile(report)
+        check_plan(model.plan, device)  # before random inputs fill the host's memory
+        inputs = {
+            port.name: job.arrays[port.name] if port.name in job.arrays else random_array(port, seed)
+            for seed, port in enumerate(model.plan.inputs)
+        }
+        outputs = model.run(inputs, device.id)
+        microseconds = model.profile(inputs, args.repeat, device.id) if args.repeat else None
+    if args.output is not None:
+        save_arrays(args.output, dict(zip(job.output_names, outputs, strict=True)))
+    allowed, comparisons = tolerance(job.proto, args.dtype, args.accumulate), {}
+    if args.check:
+        triples = zip(job.output_names, outputs, reference_outputs(args.model, inputs), strict=True)
+        comparisons = {name: compare(actual, expected, allowed) for name, actual, expected in triples}
+    return Outcome(model, device, job.input_files, microseconds, comparisons, allowed)
+
+
+def _paragraphs(args: Namespace, outcome: Outcome) -> list[str]:
+    model, device, times = outcome.model, outcome.device, outcome.microseconds
+    lines = [f"Ran on {device.id} ({device.name})."]
+    for port in model.plan.inputs:
+        file = outcome.input_files.get(port.name)
+        lines.append(f"{port_line('input', port)}, {f'from {printable(file)}' if file else 'seeded random'}")
+    for port in model.plan.outputs:
+        lines.append(port_line("output", port))
+        if comparison := outcome.comparisons.get(port.name):
+            lines[-1] += f", {comparison.detail}: {'ok' if comparison.passed else 'FAILED'}"
+    if args.output is not None:
+        lines.append(f"Saved to {printable(args.output)}.")
+    if args.check:
+        verdict = "Does not match" if outcome.mismatches else "Matches"
+        lines.append(f"{verdict} onnxruntime within {outcome.tolerance:.0e}.")
+    note = estimate_note(args, model) if times is None else _timing_note(device, times, args.repeat)
+    return [heading(args, model), kernel_table(model.kernels, times), note, "\n".join(lines)]
+
+
+def _timing_note(device: Device, microseconds: list[float], repeat: int) -> str:
+    runs = counted(repeat, "run")
+    note = f"device us is the median of {runs} on {device.id}: {sum(microseconds):.0f} us in all."
+    if "adreno" in device.name.lower():
+        return note
+    return f"{note}\nThat device is not an Adreno, and its times say nothing about one."
+
+
+def _record(args: Namespace, outcome: Outcome) -> dict[str, Any]:
+    record = model_record(args, outcome.model)
+    for port in record["inputs"]:
+        port["file"] = outcome.input_files.get(port["name"])
+        port["random"] = port["file"] is None
+    record |= {"device": device_record(outcome.device), "output_file": args.output}
+    if outcome.microseconds is not None:
+        for kernel, time in zip(record["kernels"], outcome.microseconds, strict=True):
+            kernel["device_microseconds"] = time
+        record["timing"] = {"repeat": args.repeat, "device_microseconds": sum(outcome.microseconds)}
+    if args.check:
+        record["check"] = {
+            "passed": not outcome.mismatches,
+            "tolerance": outcome.tolerance,
+            "outputs": [{"name": name, **asdict(one)} for name, one in outcome.comparisons.items()],
+        }
+    return record

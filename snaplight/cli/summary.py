@@ -1,0 +1,46 @@
+"""Describes a compiled model, in words and as JSON."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from snaplight.cli.printing import counted, printable
+from snaplight.model import Model
+from snaplight.runtime.plan import Port
+
+
+def heading(args: Namespace, model: Model) -> str:
+    precision = f" in {args.dtype}" if args.dtype else ""
+    sums = " with float16 sums" if args.accumulate == "float16" else ""
+    launches = counted(len(model.plan.launches), "launch", "es")
+    kernels = counted(len(model.plan.kernels), "kernel")
+    return f"{printable(args.model)} for {args.target}{precision}{sums}: {launches} of {kernels}"
+
+
+def estimate_note(args: Namespace, model: Model) -> str:
+    known = [one.estimated_microseconds for one in model.kernels if one.estimated_microseconds is not None]
+    if not known:
+        return ""
+    return (
+        f"est. us is the planner's estimate for {args.target}, not a measurement: "
+        f"{sum(known):.0f} us for {len(known)} of {counted(len(model.kernels), 'launch', 'es')}."
+    )
+
+
+def port_line(side: str, port: Port) -> str:
+    return f"{side:<6} {port.name!r}: {port.dtype} {list(port.shape)}"
+
+
+def model_record(args: Namespace, model: Model) -> dict[str, Any]:
+    return {
+        **{option: getattr(args, option) for option in ("model", "target", "dtype", "accumulate")},
+        "inputs": [_port_record(port) for port in model.plan.inputs],
+        "outputs": [_port_record(port) for port in model.plan.outputs],
+        "kernels": [asdict(kernel) for kernel in model.kernels],
+    }
+
+
+def _port_record(port: Port) -> dict[str, Any]:
+    return {"name": port.name, "dtype": port.dtype, "shape": port.shape}
