@@ -81,7 +81,8 @@ def match_convolution(reduction: FusedReduction) -> Convolution:
     for pixel in [Axis.new("pixel", 1) for _ in range(2 - len(pixels))] + pixels:
         slides.append(slide := _find_slide(data, pixel, summed))
         summed = [axis for axis in summed if axis is not slide.tap]
-    slices = next((axis for axis in reversed(spatial) if axis.var in weighted), Axis.new("slice", 1))
+    choices = [axis for axis in reversed(spatial) if axis.var in weighted] or [Axis.new("slice", 1)]
+    slices = max(choices, key=lambda axis: _group_slices(data, axis))
     return Convolution(
         reduction=reduction,
         data=data,

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import ir, tirx
 
+from snaplight.analysis.evaluation import evaluate
 from snaplight.analysis.expressions import Buffer, Expr, dtype_of, load, rewrite, variables
 from snaplight.analysis.stages import Declined, Stage, vars_of, volume
 from snaplight.graph.contractions import Contraction, find_contraction
-from snaplight.graph.evaluation import evaluate
 from snaplight.graph.region import Region
 
 SMALL = 4096  # elements: a constant may always grow to this size

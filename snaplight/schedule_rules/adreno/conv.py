@@ -14,7 +14,8 @@ from snaplight.analysis.reductions import match_reduction
 from snaplight.analysis.stages import Axis, Fold, Stage
 from snaplight.errors import InputError
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, ConvProblem, Travel, plan_convolution
+from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, plan_convolution
+from snaplight.schedule_rules.adreno.conv_problem import ConvProblem, Travel
 from snaplight.schedule_rules.adreno.tiles import Tiles, expand, place, read
 from snaplight.targets import Limits, chip_of
 
@@ -48,7 +49,8 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         sch.reorder(*(loops[axis] for axis in (*conv.steps, *inner)))
         expand(sch, (loops[axis] for axis in inner))
         if run := stages.get("run"):
-            loops |= place(sch, "run", run, loops[stages["sum"].reduce_axes[-1]])
+            # One slice at a time, so that only its partial sums are alive.
+            loops |= place(sch, "run", run, loops[tiles.outputs[0]])
             inner = [*run.reduce_axes, *tiles.outputs]
             sch.reorder(*(loops[axis] for axis in inner))
             expand(sch, (loops[axis] for axis in inner))
@@ -74,20 +76,25 @@ class _TiledConv:
         channel = Axis.new("channel", tile.channels)
         self.steps = (*others, step, rows.looped, columns.looped)
         unrolled = (channel, rows.unrolled, columns.unrolled)
-        channels = {first.var: (tiles.split.var * step.extent + step.var) * tile.channels + channel.var}
+        start = tiles.hold(tiles.split.var * (step.extent * tile.channels)) if plan.group.splits > 1 else 0
+        channels = {first.var: start + step.var * tile.channels + channel.var}
 
         lanes = [axis for axis in (conv.part, lane) if axis.var in variables(conv.data)]
-        inputs = channels | tiles.position([0, 0, 0]) | rows.inputs | columns.inputs
+        inputs = channels | tiles.position() | rows.inputs | columns.inputs
         window_axes = [*self.steps, channel, rows.slot, columns.slot, *lanes]
         window = tiles.stage("window", window_axes, substitute(conv.data, inputs))
-        taps = channels | tiles.position() | {conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
+        taps = (
+            channels
+            | tiles.position(conv.slices)
+            | {conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
+        )
         weight_axes = [*self.steps, *unrolled, conv.part, tiles.offsets[conv.slices], lane]
         weights = tiles.stage("weights", weight_axes, substitute(conv.weight, taps))
         self.stages: dict[str, Stage] = {"window": window, "weights": weights}
 
         term = read(window, {rows.slot: rows.slot_read, columns.slot: columns.slot_read}) * read(weights)
         summed = (*self.steps, *unrolled, conv.part)
-        if (depth := tile.run_depth(problem)) >= 0:
+        if (depth := problem.run_depth(tile.channels, tile.row_taps, tile.column_taps)) >= 0:
             summed, in_run = summed[: -1 - depth], summed[-1 - depth :]
             self.stages["run"] = run = tiles.stage("run", [*summed, *tiles.outputs], term, _sum(in_run, term))
             term = cast(read(run), problem.sum_dtype)
@@ -112,7 +119,7 @@ class _Window:
     def of(cls, slide: Slide, tiles: Tiles, taps: int) -> _Window:
         looped, unrolled = Axis.new("taps", slide.tap.extent // taps), Axis.new("tap", taps)
         offset, origin = tiles.offsets[slide.pixel], tiles.origin[slide.pixel]
-        slot = Axis.new("slot", Travel.of(slide).window(offset.extent, taps))
+        slot = Axis.new("slot", int(Travel.of(slide).window(offset.extent, taps)))
         if slot.extent == offset.extent * taps:  # no input is shared
             slot_read, pixel, tap = offset.var * taps + unrolled.var, slot.var // taps, slot.var % taps
         else:

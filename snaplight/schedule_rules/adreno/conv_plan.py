@@ -1,120 +1,55 @@
-"""Ranks the ways to tile a convolution on a chip."""
+"""Ranks the ways to tile a convolution on a chip.
+
+A `Tile` or `WorkGroup` here may hold arrays in place of numbers, so that all candidates are priced at once.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from snaplight.analysis.convolutions import Convolution, Slide
 from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Count, Grid, Work, estimate_microseconds
-from snaplight.analysis.expressions import dtype_of, variables
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import volume
+from snaplight.schedule_rules.adreno.conv_problem import ConvProblem
 from snaplight.schedule_rules.adreno.tiles import WorkGroup
-from snaplight.schedule_rules.adreno.traffic import Traffic, store_words, traffic_of
 from snaplight.targets import Chip, Limits
 
-TILE_SIDES = (1, 2, 3, 4, 5, 6, 7, 8)
+MOST_ROWS, MOST_COLUMNS, MOST_SLICES = 8, 16, 8  # of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+MOST_SPLITS = 32
 GROUP_SIZES = (WAVE, 2 * WAVE, 4 * WAVE)
-MOST_UNROLLED_MULTIPLIES = 640  # of a texel by a scalar: about 20 KB of code, so it stays in the cache
-MOST_REGISTERS = 44  # of 48, leaving the compiler some room
-MOST_HALF_TEXELS = 46  # float16 values can only live in the first 24 registers, two to each
-SHORTEST_RUN, LONGEST_RUN = 12, 32  # products summed in float16 before they are added in float32
-RANKED = 256  # plans that are kept
-
-
-class Travel(NamedTuple):
-    """One `Slide`, as numbers."""
-
-    pixels: int
-    taps: int
-    stride: int
-    dilation: int
-
-    @classmethod
-    def of(cls, slide: Slide) -> Travel:
-        return cls(slide.pixel.extent, slide.tap.extent, slide.stride, slide.dilation)
-
-    def window(self, tile: int, taps: int) -> int:
-        """How many inputs a tile reads along this axis for `taps` taps."""
-        span = (tile - 1) * self.stride + (taps - 1) * self.dilation + 1
-        return min(span, tile * taps) if 1 in (self.stride, self.dilation) else tile * taps
-
-
-@dataclass(frozen=True)
-class ConvProblem:
-    batch: int
-    slices: int
-    group_slices: int
-    rows: Travel
-    columns: Travel
-    channels: int  # texels along the longest summed axis
-    repeats: int  # the other summed axes
-    part: int
-    depthwise: bool
-    product_dtype: str
-    sum_dtype: str
-    data: Traffic
-    weight: Traffic
-    epilogue: Traffic
-    store_words: float
-    dram_bytes: int
-
-    @classmethod
-    def of(cls, conv: Convolution, accumulate: str) -> ConvProblem:
-        reduction, lane, product = conv.reduction, conv.reduction.lane, dtype_of(conv.data)
-        pixels = {conv.rows.pixel.var, conv.columns.pixel.var} & variables(conv.data) or None
-        return cls(
-            batch=volume(conv.batch),
-            slices=conv.slices.extent,
-            group_slices=conv.group_slices,
-            rows=Travel.of(conv.rows),
-            columns=Travel.of(conv.columns),
-            channels=conv.channels[0].extent,
-            repeats=volume(conv.channels[1:]),
-            part=conv.part.extent,
-            depthwise=conv.is_depthwise,
-            product_dtype=product,
-            sum_dtype=accumulate if product == "float16" else product,
-            data=traffic_of([conv.data], [conv.part, lane] if conv.is_depthwise else [conv.part], pixels),
-            weight=traffic_of([conv.weight], [lane]),
-            epilogue=traffic_of([output.value for output in reduction.outputs], [lane], pixels),
-            store_words=store_words(reduction.outputs, lane),
-            dram_bytes=reduction.dram_bytes,
-        )
+MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
+MOST_REGISTERS = 41  # of 48, leaving the compiler some room
+MOST_HALF_TEXELS = 44  # of 48: float16 values can only live in the first 24 registers
+RANKED = 128  # plans that are kept
+# Instructions besides the multiplies, as Mesa emits them:
+READ_OPERATIONS = 3.4  # a read and its coordinates
+STORE_OPERATIONS = 8
+STEP_OPERATIONS = 10  # of the loops
+START_OPERATIONS = 100  # finding the tile
 
 
 class Tile(NamedTuple):
     """A work-item's outputs, and the part of their sum that one unrolled step covers."""
 
-    rows: int
-    columns: int
-    slices: int
+    rows: Count
+    columns: Count
+    slices: Count
     channels: int  # texels
     row_taps: int  # all of them, or 1 where a loop goes over them
     column_taps: int
 
-    def run_depth(self, problem: ConvProblem) -> int:
-        """How many of (channels, row taps, column taps), from the last, make one float16 run.
+    @property
+    def outputs(self) -> Count:
+        return self.rows * self.columns * self.slices
 
-        -1 where there are no runs, as products and sums have one type.
-        """
-        if problem.product_dtype == problem.sum_dtype:
-            return -1
-        products = problem.part
-        for depth, extent in enumerate((self.column_taps, self.row_taps, self.channels)):
-            if products >= SHORTEST_RUN or products * extent > LONGEST_RUN:
-                return depth
-            products *= extent
-        return 3
+    @property
+    def step(self) -> tuple[int, int, int]:
+        return self.channels, self.row_taps, self.column_taps
 
 
 @dataclass(frozen=True)
@@ -124,132 +59,137 @@ class ConvPlan:
     microseconds: float
 
     def __str__(self) -> str:
-        split = f", sum split {self.group.splits} ways" if self.group.splits > 1 else ""
+        split = f", split {self.group.splits}" if self.group.splits > 1 else ""
         return f"{self.tile.columns}x{self.tile.rows}x{self.tile.slices} tile{split}"
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_convolution(problem: ConvProblem, chip: Chip, limits: Limits) -> tuple[ConvPlan, ...]:
-    tiles = list(_tiles(problem))
-    steps = _Step(*np.array([_step(problem, tile) for tile in tiles]).T[:, :, None])
     groups = _work_groups(problem, limits)
-    per_group, splits = np.array([(group.tiles, group.splits) for group in groups]).T[:, None, :]
-    threads = per_group * splits
-    pool = steps.texels * LANES * np.dtype(problem.sum_dtype).itemsize * threads * (splits > 1)
-    grid = Grid(np.ceil(steps.tiles / per_group), threads, pool)
-    times = estimate_microseconds(chip, _work(problem, steps, splits), grid, problem.dram_bytes)
-    fits = (pool <= limits.local_bytes) & (problem.channels % (splits * steps.channels) == 0)
-    times = np.where(fits, times, np.inf)
-    best = np.argsort(times, axis=None, kind="stable")[: min(RANKED, int(fits.sum()))]
-    return tuple(
-        ConvPlan(tiles[tile], groups[group], round(float(times[tile, group]), 1))
-        for tile, group in zip(*np.unravel_index(best, times.shape), strict=True)
+    every_group = WorkGroup(*np.array(groups).T)
+    plans = []
+    for step in _steps(problem):
+        sizes = _tile_sizes(problem, step)
+        times = _microseconds(problem, Tile(*sizes.T[:, :, None], *step), every_group, chip, limits)
+        best = np.argsort(times, axis=None, kind="stable")[: min(RANKED, np.isfinite(times).sum())]
+        plans += [
+            ConvPlan(Tile(*sizes[size].tolist(), *step), groups[group], round(float(times[size, group]), 2))
+            for size, group in zip(*np.unravel_index(best, times.shape), strict=True)
+        ]
+    return tuple(sorted(plans, key=lambda plan: plan.microseconds)[:RANKED])
+
+
+def _steps(problem: ConvProblem) -> list[tuple[int, int, int]]:
+    """A step covers the whole filter, one row of it, or one tap of a few channels."""
+    rows, columns = problem.rows.taps, problem.columns.taps
+    single_taps = [(n, 1, 1) for n in CHANNEL_UNROLLS if problem.channels % n == 0]
+    return list(dict.fromkeys([(1, rows, columns), (1, 1, columns), *single_taps]))
+
+
+def _tile_sizes(problem: ConvProblem, step: tuple[int, int, int]) -> np.ndarray:
+    """The (rows, columns, slices) that fit in registers. The smallest tile of the smallest step always does."""
+    slices = _sides(problem.slices, MOST_SLICES)
+    if problem.group_slices < problem.slices:
+        slices = [n for n in range(1, MOST_SLICES + 1) if problem.group_slices % n == 0]
+    sides = (_sides(problem.rows.pixels, MOST_ROWS), _sides(problem.columns.pixels, MOST_COLUMNS), slices)
+    sizes = np.stack(np.meshgrid(*sides, indexing="ij")).reshape(3, -1)
+    tile = Tile(*sizes, *step)
+    fits = (
+        (tile.outputs * math.prod(step) * problem.part <= MOST_UNROLLED_MULTIPLIES)
+        & (_live_texels(problem, tile)[0] <= MOST_HALF_TEXELS)
+        & (_registers(problem, tile) <= MOST_REGISTERS)
     )
+    return sizes.T[fits | (tile.outputs * math.prod(step) == 1)]
 
 
-def _tiles(problem: ConvProblem) -> Iterator[Tile]:
-    """The tiles that fit in registers. The smallest always does."""
-    rows, columns = problem.rows, problem.columns
-    grouped = problem.group_slices < problem.slices
-    slices = [
-        n for n in TILE_SIDES if n <= problem.group_slices and not (grouped and problem.group_slices % n)
-    ]
-    for taps in dict.fromkeys([(rows.taps, columns.taps), (1, columns.taps), (1, 1)]):
-        # A filter's taps already make a step long enough.
-        unrolls = [n for n in CHANNEL_UNROLLS if problem.channels % n == 0 and (n == 1 or max(taps) == 1)]
-        for size in itertools.product(_sides(rows.pixels), _sides(columns.pixels), slices, unrolls):
-            tile = Tile(*size, *taps)
-            if math.prod(tile) == 1 or (
-                math.prod(tile) * problem.part <= MOST_UNROLLED_MULTIPLIES and _fits_registers(problem, tile)
-            ):
-                yield tile
-
-
-def _sides(pixels: int) -> list[int]:
+def _sides(extent: int, most: int) -> list[int]:
     """For each number of tiles along an axis, the shortest side that gives it."""
-    return sorted({-(-pixels // -(-pixels // side)) for side in TILE_SIDES})
+    return sorted({math.ceil(extent / math.ceil(extent / side)) for side in range(1, most + 1)})
 
 
 def _work_groups(problem: ConvProblem, limits: Limits) -> list[WorkGroup]:
-    sizes = {min(size, limits.threads) for size in GROUP_SIZES}
-    splits = [n for n in SPLITS if problem.channels % n == 0]
-    return [WorkGroup(size // n, n) for size in sorted(sizes) for n in splits if n <= size]
+    return [
+        WorkGroup(size // splits, splits, in_rounds)
+        for size in sorted({min(size, limits.threads) for size in GROUP_SIZES})
+        for splits in range(1, min(size, MOST_SPLITS) + 1)
+        if problem.channels % splits == 0
+        for in_rounds in (False, True)[: 1 + (splits > 1)]
+    ]
 
 
-def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[int, int]:
-    """The most float16 and float32 texels that a work-item holds at once."""
-    outputs = tile.rows * tile.columns * tile.slices
-    # A row of the window is read when its first tap needs it, and dropped after its last.
-    rows = problem.rows.window(tile.rows, 1 if problem.rows.stride == 1 else min(tile.row_taps, 2))
-    window = rows * problem.columns.window(tile.columns, tile.column_taps)
-    operands = window + max(LANES, tile.slices)
-    if problem.product_dtype == "float32":
-        return 0, operands + outputs
-    return operands + outputs, outputs if problem.sum_dtype == "float32" else 0
-
-
-def _registers(problem: ConvProblem, tile: Tile) -> int:
-    halves, fulls = _live_texels(problem, tile)
-    return math.ceil(halves / 2) + fulls + 6  # coordinates and counters
-
-
-def _fits_registers(problem: ConvProblem, tile: Tile) -> bool:
-    return _live_texels(problem, tile)[0] <= MOST_HALF_TEXELS and _registers(problem, tile) <= MOST_REGISTERS
-
-
-class _Step(NamedTuple):
-    """The counts of one tile and of its unrolled step."""
-
-    tiles: Count  # in the whole output
-    texels: Count  # of output, in one tile
-    channels: Count
-    steps: Count  # for the whole sum
-    inputs: Count
-    weights: Count
-    multiplies: Count
-    runs: Count
-    registers: Count
-
-
-def _step(problem: ConvProblem, tile: Tile) -> _Step:
-    rows, columns = problem.rows, problem.columns
-    extents = (rows.pixels, columns.pixels, problem.slices)
-    unrolled, depth = tile[3:], tile.run_depth(problem)
-    window = rows.window(tile.rows, tile.row_taps) * columns.window(tile.columns, tile.column_taps)
-    return _Step(
-        tiles=problem.batch * math.prod(-(-n // side) for n, side in zip(extents, tile[:3], strict=True)),
-        texels=math.prod(tile[:3]),
-        channels=tile.channels,
-        steps=problem.repeats * problem.channels * rows.taps * columns.taps // math.prod(unrolled),
-        inputs=tile.channels * window,
-        weights=math.prod(unrolled) * problem.part * tile.slices,
-        multiplies=math.prod(tile) * problem.part,
-        runs=0 if depth < 0 else math.prod(unrolled[: 3 - depth]),
-        registers=_registers(problem, tile),
+def _window(problem: ConvProblem, tile: Tile) -> Count:
+    """The input texels that a step reads for each channel."""
+    return problem.rows.window(tile.rows, tile.row_taps) * problem.columns.window(
+        tile.columns, tile.column_taps
     )
 
 
-def _work(problem: ConvProblem, step: _Step, splits: Count) -> Work:
+def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
+    """The most float16 and float32 texels that a work-item holds at once."""
+    operands = tile.channels * _window(problem, tile) + LANES
+    if problem.product_dtype == "float32":
+        return 0 * operands, operands + tile.outputs
+    if problem.sum_dtype == "float32":
+        return operands + tile.rows * tile.columns, tile.outputs
+    return operands + tile.outputs, 0 * operands
+
+
+def _registers(problem: ConvProblem, tile: Tile) -> Count:
+    """Each column of the window, and each weight of a step, also holds a coordinate."""
+    halves, fulls = _live_texels(problem, tile)
+    coordinates = 1 + 0.4 * tile.columns + math.prod(tile.step) * problem.part / LANES
+    return halves / 2 + fulls + coordinates
+
+
+def _microseconds(
+    problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip, limits: Limits
+) -> np.ndarray:
+    """Infinite for a plan that breaks a limit."""
+    extents = (problem.rows.pixels, problem.columns.pixels, problem.slices)
+    tiles = problem.batch * math.prod(np.ceil(n / side) for n, side in zip(extents, tile[:3], strict=True))
+    threads, rounds = group.tiles * group.splits, np.where(group.in_rounds, tile.slices, 1)
+    texel_bytes = LANES * np.dtype(problem.sum_dtype).itemsize
+    pool_bytes = (group.splits > 1) * threads * texel_bytes * tile.outputs / rounds
+    grid = Grid(np.ceil(tiles / group.tiles), threads, pool_bytes)
+    times = estimate_microseconds(chip, _work(problem, tile, group.splits, rounds), grid, problem.dram_bytes)
+    fits = (pool_bytes <= limits.local_bytes) & (problem.channels % (group.splits * tile.channels) == 0)
+    return np.where(fits & ((rounds > 1) == group.in_rounds), times, np.inf)
+
+
+def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Work:
     data, weight, epilogue = problem.data, problem.weight, problem.epilogue
-    steps, stored = step.steps / splits, np.ceil(step.texels / splits)
-    reads = step.inputs * data.reads + step.weights * weight.reads
-    multiplies = steps * step.multiplies * LANES
-    pooled = (splits > 1) * (step.texels + stored * splits)
-    # A read takes about three instructions to gather its coordinates, and a run two a lane to be added.
-    overhead = 3 * reads + step.inputs * data.operations + step.runs * step.texels * LANES * 2 + 4
-    full = steps * overhead + stored * (epilogue.operations + 8) + pooled * LANES + 40
-    half = problem.product_dtype == "float16"
+    taps = problem.repeats * problem.channels * problem.rows.taps * problem.columns.taps / splits
+    steps, depth = taps / math.prod(tile.step), problem.run_depth(*tile.step)
+    inputs, weights = steps * tile.channels * _window(problem, tile), taps * problem.part * tile.slices
+    multiplies = taps * problem.part * tile.outputs * LANES
+    runs = 0 if depth < 0 else steps * math.prod(tile.step[: len(tile.step) - depth])
+    stored = tile.outputs / splits
+    finished = rounds * np.ceil(stored / rounds)  # a wave pays for its idle items too
+    pooled = (splits > 1) * finished * splits
+    reads = inputs * data.reads + weights * weight.reads
+    other = (
+        READ_OPERATIONS * reads
+        + inputs * data.operations
+        + (runs * tile.outputs + pooled) * LANES * 2  # a conversion and an add
+        + finished * (epilogue.operations + STORE_OPERATIONS)
+        + steps * STEP_OPERATIONS
+        + START_OPERATIONS
+    )
+    pooling_registers = (tile.outputs + splits) * np.dtype(problem.sum_dtype).itemsize / 4 + 3
+    is_half = problem.product_dtype == "float16"
     return Work(
-        half_operations=multiplies if half else 0,
-        full_operations=full if half else full + multiplies,
-        texture_words=steps * (step.inputs * data.texture_words + step.weights * weight.texture_words)
+        half_operations=multiplies * is_half,
+        full_operations=other + multiplies * (not is_half),
+        texture_words=inputs * data.texture_words
+        + weights * weight.texture_words
         + stored * epilogue.texture_words,
-        buffer_words=steps * (step.inputs * data.buffer_words + step.weights * weight.buffer_words)
+        buffer_words=inputs * data.buffer_words
+        + weights * weight.buffer_words
         + stored * (epilogue.buffer_words + problem.store_words),
-        local_words=pooled * (1 if problem.sum_dtype == "float16" else 2),
-        read_waits=steps * np.maximum(1, reads / READS_IN_FLIGHT)
+        local_words=((splits > 1) * tile.outputs + pooled) * (1 if problem.sum_dtype == "float16" else 2),
+        read_waits=np.maximum(steps, reads / READS_IN_FLIGHT)
         + 1
-        + stored * epilogue.reads / READS_IN_FLIGHT,
-        local_waits=(splits > 1) * (1 + stored * splits),
-        registers=step.registers,
+        + finished * epilogue.reads / READS_IN_FLIGHT,
+        local_waits=(splits > 1) * 2 * rounds + pooled / READS_IN_FLIGHT,
+        registers=np.maximum(_registers(problem, tile), pooling_registers),
     )

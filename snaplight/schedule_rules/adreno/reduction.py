@@ -69,7 +69,9 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         tiles = Tiles(matched, {}, plan.group)
         step, unrolled = Axis.new("step", -(-terms // (splits * plan.unroll))), Axis.new("term", plan.unroll)
         # Neighbouring work-items take neighbouring terms.
-        number = (step.var * plan.unroll + unrolled.var) * splits + tiles.split.var
+        number = (step.var * plan.unroll + unrolled.var) * splits + (
+            tiles.hold(tiles.split.var) if splits > 1 else 0
+        )
         position = zip(
             vars_of(fold.axes), unflatten(number, [axis.extent for axis in fold.axes]), strict=True
         )

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from snaplight.analysis.building import function_of
+from snaplight.analysis.cost import Count
 from snaplight.analysis.expressions import (
     Expr,
     Var,
@@ -23,6 +25,7 @@ from snaplight.analysis.expressions import (
     load,
     new_buffer,
     unflatten,
+    variables,
 )
 from snaplight.analysis.reductions import LANES, FusedReduction
 from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
@@ -30,10 +33,12 @@ from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
 Loops = dict[Axis, LoopRV]
 
 
-@dataclass(frozen=True)
-class WorkGroup:
-    tiles: int  # that a work-group covers
-    splits: int  # work-items that share one tile's reduction
+class WorkGroup(NamedTuple):
+    tiles: Count  # that a work-group covers
+    splits: Count  # work-items that share one tile's reduction
+    in_rounds: Count = (
+        False  # whether they pool it in parts, along the tile's first axis, to save local memory
+    )
 
 
 class Tiles:
@@ -43,7 +48,7 @@ class Tiles:
         self, reduction: FusedReduction, tile: Mapping[Axis, int], group: WorkGroup, interleave: int = 1
     ) -> None:
         """Runs of `interleave` neighbouring work-items differ only along the first axis of `tile`."""
-        self.reduction = reduction
+        self.reduction, self._in_rounds = reduction, group.in_rounds
         self.offsets = {axis: Axis.new(f"in_{axis.var.name}", size) for axis, size in tile.items()}
         sizes = {axis: 1 for axis in reduction.axes[:-1] if axis not in tile} | dict(tile)
         counts = {axis: -(-axis.extent // size) for axis, size in sizes.items()}
@@ -59,12 +64,14 @@ class Tiles:
         first = next(iter(tile), None)
         extents = [count // interleave if axis is first else count for axis, count in counts.items()]
         *places, within = unflatten(number, [*extents, interleave])
-        self.origin: dict[Axis, Expr] = {}
+        self._origin: dict[Axis, Expr] = {}
         self._owned_from: dict[Axis, Expr] = {}
         for (axis, size), place in zip(sizes.items(), places, strict=True):
-            self.origin[axis] = start = (place * interleave + within if axis is first else place) * size
+            self._origin[axis] = start = (place * interleave + within if axis is first else place) * size
             if axis.extent % size:
-                self._owned_from[axis], self.origin[axis] = start, tirx.min(start, axis.extent - size)
+                self._owned_from[axis], self._origin[axis] = start, tirx.min(start, axis.extent - size)
+        self._held: list[Stage] = []
+        self.origin = {axis: self.hold(start) for axis, start in self._origin.items()}
 
     @property
     def work_item(self) -> tuple[Axis, ...]:
@@ -75,17 +82,23 @@ class Tiles:
         """The axes of one tile's accumulators."""
         return (*self.offsets.values(), self.reduction.lane)
 
-    def position(self, offsets: Sequence[Expr] | None = None) -> dict[Var, Expr]:
-        """The reduction's own axes, at `offsets` into the tile."""
-        offsets = vars_of(self.offsets.values()) if offsets is None else offsets
-        moved = dict(zip(self.offsets, offsets, strict=True))
-        return {axis.var: start + moved.get(axis, 0) for axis, start in self.origin.items()}
+    def hold(self, value: Expr) -> Expr:
+        """Compute a work-item's own number once: compilers do not move `get_local_id` out of a loop."""
+        if not variables(value):
+            return value
+        self._held.append(stage := self.stage("origin", [], value))
+        return read(stage)
+
+    def position(self, *moved: Axis) -> dict[Var, Expr]:
+        """The reduction's own axes at the tile's origin, or for those that are `moved`, within the tile."""
+        return {
+            axis.var: start + self.offsets[axis].var if axis in moved else start
+            for axis, start in self.origin.items()
+        }
 
     def stage(self, name: str, axes: Sequence[Axis], value: Expr, fold: Fold | None = None) -> Stage:
         """A stage that fills each work-item's own registers."""
-        axes = (*self.work_item, *axes)
-        buffer = new_buffer(name, [axis.extent for axis in axes], dtype_of(value), "local")
-        return Stage.filling(buffer, axes, value, fold)
+        return in_registers(name, (*self.work_item, *axes), value, fold)
 
     def schedule(self, stages: Mapping[str, Stage]) -> tuple[s_tir.Schedule, Loops]:
         """Bind the work-items, and store the outputs from "sum", the last of `stages`.
@@ -94,22 +107,29 @@ class Tiles:
         """
         ending = self._pooled(stages["sum"]) if self.split.extent > 1 else self._direct(stages["sum"])
         func = self.reduction.func
-        blocks = {name: [stage] for name, stage in stages.items()} | ending
+        blocks = {"origin": self._held} if self._held else {}
+        blocks |= {name: [stage] for name, stage in stages.items()} | ending
         sch = s_tir.Schedule(function_of(func.params, blocks, func.attrs))
         loops = own_loops(sch, "store", ending["store"][0])
-        sch.bind(loops[self.group], "blockIdx.x")
+        sch.bind(group := loops[self.group], "blockIdx.x")
         self._spread(sch, loops)
         if self.split.extent > 1:
             (total,), (share,) = ending["total"], ending["share"]
             combining = place(sch, "total", total, loops[total.axes[-2]])
-            loops = place(sch, "share", share, loops[self.group])
-            self._spread(sch, loops)
+            self._spread(sch, place(sch, "share", share, loops[share.axes[1]]))
             sch.reorder(*(combining[axis] for axis in (*total.reduce_axes, self.reduction.lane)))
             expand(sch, [combining[self.reduction.lane]])
-        return sch, place(sch, "sum", stages["sum"], loops[self.item])
+            loops = place(sch, "sum", stages["sum"], group)
+            self._spread(sch, {axis: loops[axis] for axis in self.work_item})
+            self._item_loop = loops[self.item]
+            return sch, loops
+        self._item_loop = loops[self.item]
+        return sch, place(sch, "sum", stages["sum"], self._item_loop)
 
     def finish(self, sch: s_tir.Schedule, outermost: Mapping[str, LoopRV]) -> s_tir.Schedule:
         """Start each reduction ahead of its outermost loop. This comes last, or `vectorize` refuses."""
+        if self._held:
+            sch.compute_at("origin", self._item_loop, preserve_unit_loops=True)
         if self.split.extent > 1:
             outermost = {**outermost, "total": sch.get_loops("total")[-2]}
         for name, loop in outermost.items():
@@ -125,37 +145,48 @@ class Tiles:
         return {"store": self._stores(sums.axes, vars_of(self.offsets.values()), read(sums), None)}
 
     def _pooled(self, sums: Stage) -> dict[str, list[Stage]]:
-        """Work-items put their partial tiles in local memory; after one barrier each finishes a share."""
+        """Work-items put their partial tiles in local memory; after a barrier each finishes a share."""
         lane, fold, splits = self.reduction.lane, self.reduction.fold, self.split.extent
+        tile = list(self.offsets.values())
+        round_ = tile.pop(0) if self._in_rounds else Axis.new("round", 1)
+        outer = (self.group, round_, self.split)
         # Neighbouring work-items use neighbouring addresses, so they do not contend for a bank.
-        layout = (self.group, self.split, *self.offsets.values(), self.item, lane)
+        layout = (*outer, *tile, self.item, lane)
         pool = new_buffer("pool", [axis.extent for axis in layout], dtype_of(sums.buffer), "shared")
-        share = Stage(pool, sums.axes, vars_of(layout), read(sums))
+        share = Stage(pool, (*outer, self.item, *tile, lane), vars_of(layout), read(sums))
 
-        texels = volume(self.offsets.values())
-        turn, source = Axis.new("turn", -(-texels // splits)), Axis.new("source", splits)
+        turn, source = Axis.new("turn", -(-volume(tile) // splits)), Axis.new("source", splits)
         texel = turn.var * splits + self.split.var
-        has_work = texel < texels if texels % splits else None
-        offsets = unflatten(texel, [axis.extent for axis in self.offsets.values()])
-        partial = load(pool, [self.group.var, source.var, *offsets, self.item.var, lane.var])
+        has_work = texel < volume(tile) if volume(tile) % splits else None
+        # An item with no texel left sums the last one again, which keeps a test out of the loop.
+        offsets = unflatten(tirx.min(texel, volume(tile) - 1), [axis.extent for axis in tile])
+        partial = load(pool, [self.group.var, round_.var, source.var, *offsets, self.item.var, lane.var])
         partial = cast(partial, dtype_of(self.reduction.total))
-        identity = cast(fold.identity, dtype_of(partial))
-        if has_work is not None:
-            partial = tirx.if_then_else(has_work, partial, identity)
-        total = self.stage("total", [turn, lane], partial, Fold((source,), fold.combine, identity))
-        stores = self._stores(total.axes, offsets, read(total), has_work)
-        return {"share": [share], "total": [total], "store": stores}
+        combine = Fold((source,), fold.combine, cast(fold.identity, dtype_of(partial)))
+        total = in_registers("total", (*outer, self.item, turn, lane), partial, combine)
+        offsets = [round_.var] * self._in_rounds + offsets
+        return {
+            "share": [share],
+            "total": [total],
+            "store": self._stores(total.axes, offsets, read(total), has_work),
+        }
 
     def _stores(
         self, axes: Sequence[Axis], offsets: Sequence[Expr], total: Expr, condition: Expr | None
     ) -> list[Stage]:
-        position = self.position(offsets)
+        moved = dict(zip(self.offsets, offsets, strict=True))
+        position = {axis.var: start + moved.get(axis, 0) for axis, start in self._origin.items()}
         owned = [position[axis.var] >= start for axis, start in self._owned_from.items()]
         values = position | {self.reduction.total: total}
         stores = [output.substituting(values, axes) for output in self.reduction.outputs]
         return [
             replace(one, condition=all_of([self._exists, condition, *owned, one.condition])) for one in stores
         ]
+
+
+def in_registers(name: str, axes: Sequence[Axis], value: Expr, fold: Fold | None) -> Stage:
+    buffer = new_buffer(name, [axis.extent for axis in axes], dtype_of(value), "local")
+    return Stage.filling(buffer, axes, value, fold)
 
 
 def read(stage: Stage, values: Mapping[Axis, Expr] | None = None) -> Expr:

@@ -61,7 +61,7 @@ def _evaluate(expr: Expr, grids: Mapping[Var, np.ndarray], arrays: Mapping[Buffe
     def of(child: Expr) -> Any:
         return _evaluate(child, grids, arrays)
 
-    if isinstance(expr, Var):
+    if isinstance(expr, ir.Var):
         return grids[expr]
     if isinstance(expr, tirx.IntImm | tirx.FloatImm):
         return np.array(expr.value, dtype_of(expr))
