@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, s_tir, tirx
@@ -33,8 +33,8 @@ def _nest(name: str, stages: Sequence[Stage]) -> tirx.Stmt:
     starts = [tirx.BufferStore(one.buffer, one.fold.identity, one.indices) for one in stages if one.fold]
     block = s_tir.SBlock(
         [tirx.IterVar((0, axis.extent), own[axis.var], kind) for axis, kind in zip(axes, kinds, strict=True)],
-        _regions([at for stage in stages for at in stage.loads]),
-        [_point(stage.buffer, stage.indices) for stage in stages],
+        _regions((at.source, at.indices) for stage in stages for at in stage.loads),
+        _regions((stage.buffer, stage.indices) for stage in stages),
         name,
         tirx.stmt_seq(*map(_store, stages)),
         init=tirx.stmt_seq(*starts) if starts else None,
@@ -54,18 +54,20 @@ def _store(stage: Stage) -> tirx.Stmt:
     return store if stage.condition is None else tirx.IfThenElse(stage.condition, store, None)
 
 
-def _point(buffer: Buffer, indices: Sequence[Expr]) -> ir.TensorRegion:
-    return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(at, tirx.const(1, at.ty)) for at in indices])
+def _regions(accesses: Iterable[tuple[Buffer, Sequence[Expr]]]) -> list[ir.TensorRegion]:
+    """One region a buffer. Along each axis it is the one index that is used, or else the whole axis."""
+    used: dict[Buffer, list[Sequence[Expr]]] = {}
+    for buffer, indices in accesses:
+        used.setdefault(buffer, []).append(indices)
+    return [
+        tirx.BufferRegion(buffer, list(map(_range, zip(*indices, strict=True), buffer.shape)))
+        for buffer, indices in used.items()
+    ]
 
 
-def _regions(reads: Sequence[ir.TensorLoad]) -> list[ir.TensorRegion]:
-    """One region a buffer: the element that is read, or all of the buffer if it is read in several."""
-    regions: dict[Buffer, ir.TensorRegion] = {}
-    firsts: dict[Buffer, ir.TensorLoad] = {}
-    for at in reads:
-        first = firsts.setdefault(at.source, at)
-        if structural_equal(first, at) and not loads(list(at.indices)):
-            regions.setdefault(at.source, _point(at.source, at.indices))
-        else:
-            regions[at.source] = tirx.BufferRegion(at.source, [ir.Range(n) for n in at.source.shape])
-    return list(regions.values())
+def _range(positions: Sequence[Expr], extent: Expr) -> ir.Range:
+    first, *others = positions
+    is_plain = isinstance(first, ir.Var | tirx.IntImm) or not loads(first)
+    if is_plain and all(structural_equal(first, other) for other in others):
+        return ir.Range.from_min_extent(first, tirx.const(1, first.ty))
+    return ir.Range(extent)

@@ -15,12 +15,11 @@ from snaplight.analysis.expressions import (
     Var,
     analyzer_for,
     dtype_of,
-    find,
-    is_constant,
     loads,
     rewrite,
     simplify_indices,
     substitute,
+    used_only_through,
     variables,
 )
 from snaplight.analysis.reductions import LANES, FusedReduction
@@ -70,6 +69,8 @@ def match_convolution(reduction: FusedReduction) -> Convolution:
     )
     spatial = [axis for axis in reduction.axes[:-1] if axis.extent > 1]
     data, weight = sorted((term.a, term.b), key=lambda side: _weight_likeness(side, lane, spatial))
+    if not loads(data):
+        raise Declined("one factor is a fixed coefficient")
     if lane.var not in variables(weight):
         raise Declined("neither factor varies along the lanes")
 
@@ -148,11 +149,5 @@ def _same_when_moved(data: Expr, one: dict[Var, Expr], other: dict[Var, Expr]) -
 
 
 def _group_slices(data: Expr, slices: Axis) -> int:
-    uses = sum(var.same_as(slices.var) for var in find(data, Var))
-    divisors = [
-        division.b.value
-        for division in find(data, tirx.FloorDiv)
-        if division.a.same_as(slices.var) and isinstance(division.b, tirx.IntImm)
-        if not is_constant(division.b, 0)
-    ]
-    return math.gcd(slices.extent, *divisors) if len(divisors) == uses else 1
+    divisors = used_only_through(data, slices.var, tirx.FloorDiv)
+    return 1 if divisors is None else math.gcd(slices.extent, *divisors)

@@ -80,6 +80,13 @@ def variables(root: Any) -> set[Var]:
     return set(find(root, Var))
 
 
+def used_only_through(root: Any, var: Var, kind: type) -> set[int] | None:
+    """The positive constants `n`, if each use of `var` is `kind(var, n)`, as in `var // n`."""
+    uses = [node for node in find(root, kind) if node.a.same_as(var) and isinstance(node.b, tirx.IntImm)]
+    constants = [node.b.value for node in uses if node.b.value > 0]
+    return set(constants) if len(constants) == sum(map(var.same_as, find(root, Var))) else None
+
+
 def rewrite(root: Node, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Node:
     """Replace each node of this kind, innermost first."""
     return structural_map(root, (kind, change))

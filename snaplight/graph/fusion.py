@@ -19,6 +19,7 @@ from snaplight.analysis.expressions import (
     dtype_of,
     find,
     load,
+    rewrite,
     shape_of,
     simplify_indices,
     variables,
@@ -125,9 +126,16 @@ class _Fuser:
     def _add_reduction(self, stage: Stage) -> None:
         if contraction := find_contraction(stage, self.region.constants):
             layout = Layout.activation(stage.shape, contraction.feature_axis)
-            stage = replace(stage, value=self._data(contraction) * self._weight(contraction))
+            data = self._texels(contraction.data, contraction.data_axis, contraction.is_pointwise)
+            stage = replace(stage, value=data * self._weight(contraction))
         else:
-            stage = self._with_floating_inlined(stage)
+            wanted = self.region.texel_axes
+            value = rewrite(
+                stage.value,
+                ir.TensorLoad,
+                lambda at: self._texels(at, wanted[at.source]) if at.source in wanted else at,
+            )
+            stage = self._with_floating_inlined(replace(stage, value=value))
             layout = Layout.activation(stage.shape, self._inherited_channels(stage))
         total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
         kernel = self._start(
@@ -197,13 +205,12 @@ class _Fuser:
                     return axes[-1]
         return None
 
-    def _data(self, contraction: Contraction) -> Expr:
-        """The data operand, as reads of whole texels. Moves and one scale are done as it is read."""
-        at, axis = contraction.data, contraction.data_axis
+    def _texels(self, at: ir.TensorLoad, axis: int, may_scale: bool = False) -> Expr:
+        """`at` as reads of whole texels along `axis`. Moves, and perhaps one scale, are done as it is read."""
         if (producer := self.floating.get(at.source)) is None:
             return load(self._packed(at.source, axis), at.indices)
         dimensions = [_texel_dimension(one, producer, axis) for one in producer.loads]
-        is_scaled = isinstance(producer.value, tirx.Mul) and contraction.is_pointwise
+        is_scaled = isinstance(producer.value, tirx.Mul) and may_scale
         is_scaled = is_scaled and all(
             isinstance(one, ir.TensorLoad) for one in (producer.value.a, producer.value.b)
         )
@@ -241,7 +248,9 @@ def weight_layout(at: ir.TensorLoad, contraction: Contraction) -> Layout:
     features, *channels = (
         list(at.indices).index(axis.var) for axis in filter(None, (contraction.feature, channel))
     )
-    return Layout.weight(shape_of(at.source), features, *channels)
+    spatial = set(vars_of(contraction.stage.axes))
+    batch = [n for n, position in enumerate(at.indices) if n != features and position in spatial]
+    return Layout.weight(shape_of(at.source), features, *channels, batch=batch)
 
 
 def volume_of(buffer: Buffer) -> int:

@@ -18,6 +18,7 @@ from snaplight.graph.fusion import fuse
 from snaplight.graph.options import Options
 from snaplight.graph.packing import Packer
 from snaplight.graph.region import Operator, Region
+from snaplight.graph.winograd import use_winograd
 from snaplight.schedule_rules.base import needs_schedule
 from snaplight.targets import Limits
 
@@ -35,7 +36,7 @@ def form_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRM
 
 class _KernelFormer:
     def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
-        self.mod, self.options, self.limits = mod, options, Limits.of(target)
+        self.mod, self.target, self.options, self.limits = mod, target, options, Limits.of(target)
         self.emitter = Emitter(mod, target)
         self.operators: dict[ir.GlobalVar, Operator | None] = {}
 
@@ -96,6 +97,7 @@ class _KernelFormer:
         fold_constants(region)
         region.drop_unused()
         fold_scales(region)
+        use_winograd(region, self.target, self.options)
         region.drop_unused()
 
         kernels, layouts = fuse(region, self.limits.arguments, self.options.fuse_conversions)

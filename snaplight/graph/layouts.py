@@ -33,11 +33,18 @@ class Layout:
         return cls(shape, (*batch, channels, height, width), (channels,))
 
     @classmethod
-    def weight(cls, shape: tuple[int, ...], features: int, channels: int | None = None) -> Layout:
-        """(output slices, input slices, taps..., input lanes, output lanes), as a conv reads them."""
+    def weight(
+        cls, shape: tuple[int, ...], features: int, channels: int | None = None, batch: Sequence[int] = ()
+    ) -> Layout:
+        """(output slices, batch..., input slices, taps..., input lanes, output lanes), as it is read."""
         blocked = (features,) if channels is None else (channels, features)
         taps = [axis for axis, extent in enumerate(shape) if axis not in blocked and extent > 1]
-        outer = (*blocked[::-1], *taps)
+        outer = (
+            features,
+            *(n for n in taps if n in batch),
+            *blocked[:-1],
+            *(n for n in taps if n not in batch),
+        )
         return cls(shape, (None,) * (LEAST_RANK - len(outer) - len(blocked)) + outer, blocked)
 
     @property

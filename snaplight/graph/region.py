@@ -55,6 +55,7 @@ class Region:
     constants: dict[Buffer, np.ndarray] = field(default_factory=dict)
     outputs: dict[Buffer, ir.Var] = field(default_factory=dict)
     declared: dict[Buffer, str] = field(default_factory=dict)  # the model's dtype; none for a temporary
+    texel_axes: dict[Buffer, int] = field(default_factory=dict)  # along which a reduction wants it packed
     values: dict[ir.Expr, Value] = field(default_factory=dict)
 
     def add_call(self, var: ir.Var, operator: Operator, arguments: Sequence[ir.Expr]) -> None:

@@ -4,8 +4,17 @@ from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.adreno.conv import Conv
 from snaplight.schedule_rules.adreno.fallback import Fallback, schedule_default, schedule_fallback
 from snaplight.schedule_rules.adreno.reduction import Reduction
+from snaplight.schedule_rules.adreno.transform import TileTransform
 
-__all__ = ["Conv", "Fallback", "Reduction", "adreno_rules", "schedule_default", "schedule_fallback"]
+__all__ = [
+    "Conv",
+    "Fallback",
+    "Reduction",
+    "TileTransform",
+    "adreno_rules",
+    "schedule_default",
+    "schedule_fallback",
+]
 
 
 def adreno_rules(accumulate: str = "float32") -> list[AdrenoRule]:
@@ -13,4 +22,4 @@ def adreno_rules(accumulate: str = "float32") -> list[AdrenoRule]:
 
     `accumulate="float16"` lets float16 convs and matmuls sum in float16, which is faster and less exact.
     """
-    return [Conv(accumulate), Reduction(), Fallback()]
+    return [Conv(accumulate), TileTransform(), Reduction(), Fallback()]

@@ -42,7 +42,7 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
     def schedule(self, matched: tuple[Convolution, ConvProblem], plan: ConvPlan) -> s_tir.Schedule:
         conv = _TiledConv(*matched, plan)
         tiles, stages = conv.tiles, conv.stages
-        sch, loops = tiles.schedule(stages)
+        sch, loops = tiles.schedule({name: [stage] for name, stage in stages.items()})
         step = loops[conv.steps[-1]]
         outermost = {"sum": loops[conv.steps[0]]}
         inner = [*stages["sum"].reduce_axes[len(conv.steps) :], *tiles.outputs]

@@ -10,8 +10,9 @@ import numpy as np
 from snaplight.analysis.convolutions import Convolution, Slide
 from snaplight.analysis.cost import Count
 from snaplight.analysis.expressions import dtype_of, variables
+from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import volume
-from snaplight.schedule_rules.adreno.traffic import Traffic, store_words, traffic_of
+from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, Traffic, store_words, traffic_of
 
 SHORTEST_RUN, LONGEST_RUN = 12, 32  # products summed in float16 before they are added in float32
 
@@ -75,6 +76,24 @@ class ConvProblem:
             store_words=store_words(reduction.outputs, lane),
             dram_bytes=reduction.dram_bytes,
         )
+
+    @classmethod
+    def dense(
+        cls,
+        batch: int,
+        channels: int,
+        slices: int,
+        rows: Travel,
+        columns: Travel,
+        dtype: str,
+        accumulate: str,
+        dram_bytes: int,
+    ) -> ConvProblem:
+        """An ungrouped conv between textures, for graph passes that weigh one form against another."""
+        words = LANES * np.dtype(dtype).itemsize / WORD_BYTES
+        texel, sum_dtype = Traffic(reads=1, texture_words=words), accumulate if dtype == "float16" else dtype
+        shape = (batch, slices, slices, rows, columns, channels, 1, LANES, False)
+        return cls(*shape, dtype, sum_dtype, texel, texel, Traffic(), words, dram_bytes)
 
     def run_depth(self, *step: int) -> int:
         """How many of a step's (channels, row taps, column taps), from the last, make one float16 run.

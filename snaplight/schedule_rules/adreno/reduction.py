@@ -81,7 +81,7 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
             term = tirx.if_then_else(number < terms, term, identity)
         sums = tiles.stage("sum", tiles.outputs, term, Fold((step, unrolled), fold.combine, identity))
 
-        sch, loops = tiles.schedule({"sum": sums})
+        sch, loops = tiles.schedule({"sum": [sums]})
         sch.reorder(loops[step], loops[unrolled], loops[matched.lane])
         expand(sch, [loops[unrolled], loops[matched.lane]])
         return tiles.finish(sch, {"sum": loops[step]})

@@ -17,6 +17,7 @@ from tvm.s_tir.schedule import LoopRV
 from snaplight.analysis.building import function_of
 from snaplight.analysis.cost import Count
 from snaplight.analysis.expressions import (
+    Buffer,
     Expr,
     Var,
     all_of,
@@ -36,18 +37,25 @@ Loops = dict[Axis, LoopRV]
 class WorkGroup(NamedTuple):
     tiles: Count  # that a work-group covers
     splits: Count  # work-items that share one tile's reduction
-    in_rounds: Count = (
-        False  # whether they pool it in parts, along the tile's first axis, to save local memory
-    )
+    in_rounds: Count = False  # whether they pool it in parts, along the tile's first axis
 
 
 class Tiles:
     """The tiles of one plan. `tile` gives the axes that are tiled, in the order that tiles are numbered."""
 
     def __init__(
-        self, reduction: FusedReduction, tile: Mapping[Axis, int], group: WorkGroup, interleave: int = 1
+        self,
+        reduction: FusedReduction,
+        tile: Mapping[Axis, int],
+        group: WorkGroup,
+        interleave: int = 1,
+        aligned: bool = False,
     ) -> None:
-        """Runs of `interleave` neighbouring work-items differ only along the first axis of `tile`."""
+        """Runs of `interleave` neighbouring work-items differ only along the first axis of `tile`.
+
+        A last tile that overhangs is moved inwards, so that its reads need no tests, unless it must stay
+        `aligned`. Spare work-items repeat the last tile. Only the stores ask who owns an output.
+        """
         self.reduction, self._in_rounds = reduction, group.in_rounds
         self.offsets = {axis: Axis.new(f"in_{axis.var.name}", size) for axis, size in tile.items()}
         sizes = {axis: 1 for axis in reduction.axes[:-1] if axis not in tile} | dict(tile)
@@ -56,8 +64,6 @@ class Tiles:
         self.group = Axis.new("group", -(-total // group.tiles))
         self.split, self.item = Axis.new("split", group.splits), Axis.new("item", group.tiles)
 
-        # Spare work-items repeat the last tile, and a last tile that overhangs is moved inwards. So reads
-        # need no tests, and only the stores ask who owns an output.
         number = self.group.var * group.tiles + self.item.var
         self._exists = number < total if total % group.tiles else None
         number = tirx.min(number, total - 1) if total % group.tiles else number
@@ -65,11 +71,12 @@ class Tiles:
         extents = [count // interleave if axis is first else count for axis, count in counts.items()]
         *places, within = unflatten(number, [*extents, interleave])
         self._origin: dict[Axis, Expr] = {}
-        self._owned_from: dict[Axis, Expr] = {}
+        self._starts: dict[Axis, Expr] = {}  # of what a tile owns, along the axes that it does not divide
         for (axis, size), place in zip(sizes.items(), places, strict=True):
             self._origin[axis] = start = (place * interleave + within if axis is first else place) * size
             if axis.extent % size:
-                self._owned_from[axis], self._origin[axis] = start, tirx.min(start, axis.extent - size)
+                self._starts[axis] = start
+                self._origin[axis] = start if aligned else tirx.min(start, axis.extent - size)
         self._held: list[Stage] = []
         self.origin = {axis: self.hold(start) for axis, start in self._origin.items()}
 
@@ -100,36 +107,39 @@ class Tiles:
         """A stage that fills each work-item's own registers."""
         return in_registers(name, (*self.work_item, *axes), value, fold)
 
-    def schedule(self, stages: Mapping[str, Stage]) -> tuple[s_tir.Schedule, Loops]:
-        """Bind the work-items, and store the outputs from "sum", the last of `stages`.
+    def schedule(self, blocks: Mapping[str, Sequence[Stage]]) -> tuple[s_tir.Schedule, Loops]:
+        """Bind the work-items, and store the outputs from "sum", the last of `blocks`.
 
         Returns the loops of "sum" too: the caller arranges them, and places the stages before it.
         """
-        ending = self._pooled(stages["sum"]) if self.split.extent > 1 else self._direct(stages["sum"])
-        func = self.reduction.func
-        blocks = {"origin": self._held} if self._held else {}
-        blocks |= {name: [stage] for name, stage in stages.items()} | ending
+        sums, func = blocks["sum"][0], self.reduction.func
+        ending = self._pooled(sums.buffer) if self.split.extent > 1 else self._direct(sums.buffer)
+        blocks = {**({"origin": self._held} if self._held else {}), **blocks, **ending}
         sch = s_tir.Schedule(function_of(func.params, blocks, func.attrs))
+        if self.split.extent == 1:
+            sch.merge(*(sch.get_loops(name)[len(self.work_item) - 1] for name in ("sum", "store")))
         loops = own_loops(sch, "store", ending["store"][0])
-        sch.bind(group := loops[self.group], "blockIdx.x")
+        sch.bind(loops[self.group], "blockIdx.x")
         self._spread(sch, loops)
         if self.split.extent > 1:
-            (total,), (share,) = ending["total"], ending["share"]
-            combining = place(sch, "total", total, loops[total.axes[-2]])
-            self._spread(sch, place(sch, "share", share, loops[share.axes[1]]))
-            sch.reorder(*(combining[axis] for axis in (*total.reduce_axes, self.reduction.lane)))
-            expand(sch, [combining[self.reduction.lane]])
-            loops = place(sch, "sum", stages["sum"], group)
-            self._spread(sch, {axis: loops[axis] for axis in self.work_item})
-            self._item_loop = loops[self.item]
-            return sch, loops
-        self._item_loop = loops[self.item]
-        return sch, place(sch, "sum", stages["sum"], self._item_loop)
+            self._place_pool(sch, loops, ending["share"][0], ending["total"][0])
+            own = place(sch, "sum", sums, loops[self.group])
+            self._spread(sch, {axis: own[axis] for axis in self.work_item})
+        loops = own_loops(sch, "sum", sums)
+        self.item_loop = loops[self.item]
+        return sch, loops
+
+    def _place_pool(self, sch: s_tir.Schedule, store: Loops, share: Stage, total: Stage) -> None:
+        (_, round_, *_, turn, lane), (source,) = total.axes, total.reduce_axes
+        loops = place(sch, "total", total, store[turn])
+        self._spread(sch, place(sch, "share", share, store[round_]))
+        sch.reorder(loops[source], loops[lane])
+        expand(sch, [loops[lane]])
 
     def finish(self, sch: s_tir.Schedule, outermost: Mapping[str, LoopRV]) -> s_tir.Schedule:
         """Start each reduction ahead of its outermost loop. This comes last, or `vectorize` refuses."""
         if self._held:
-            sch.compute_at("origin", self._item_loop, preserve_unit_loops=True)
+            sch.compute_at("origin", self.item_loop, preserve_unit_loops=True)
         if self.split.extent > 1:
             outermost = {**outermost, "total": sch.get_loops("total")[-2]}
         for name, loop in outermost.items():
@@ -141,10 +151,11 @@ class Tiles:
         sch.bind(loops[self.item], "threadIdx.x")
         expand(sch, [loop for axis, loop in loops.items() if axis not in self.work_item])
 
-    def _direct(self, sums: Stage) -> dict[str, list[Stage]]:
-        return {"store": self._stores(sums.axes, vars_of(self.offsets.values()), read(sums), None)}
+    def _direct(self, sums: Buffer) -> dict[str, list[Stage]]:
+        axes = self.work_item + self.outputs
+        return {"store": self._stores(axes, vars_of(self.offsets.values()), load(sums, vars_of(axes)), None)}
 
-    def _pooled(self, sums: Stage) -> dict[str, list[Stage]]:
+    def _pooled(self, sums: Buffer) -> dict[str, list[Stage]]:
         """Work-items put their partial tiles in local memory; after a barrier each finishes a share."""
         lane, fold, splits = self.reduction.lane, self.reduction.fold, self.split.extent
         tile = list(self.offsets.values())
@@ -152,8 +163,9 @@ class Tiles:
         outer = (self.group, round_, self.split)
         # Neighbouring work-items use neighbouring addresses, so they do not contend for a bank.
         layout = (*outer, *tile, self.item, lane)
-        pool = new_buffer("pool", [axis.extent for axis in layout], dtype_of(sums.buffer), "shared")
-        share = Stage(pool, (*outer, self.item, *tile, lane), vars_of(layout), read(sums))
+        pool = new_buffer("pool", [axis.extent for axis in layout], dtype_of(sums), "shared")
+        own = load(sums, vars_of(self.work_item + self.outputs))
+        share = Stage(pool, (*outer, self.item, *tile, lane), vars_of(layout), own)
 
         turn, source = Axis.new("turn", -(-volume(tile) // splits)), Axis.new("source", splits)
         texel = turn.var * splits + self.split.var
@@ -176,7 +188,10 @@ class Tiles:
     ) -> list[Stage]:
         moved = dict(zip(self.offsets, offsets, strict=True))
         position = {axis.var: start + moved.get(axis, 0) for axis, start in self._origin.items()}
-        owned = [position[axis.var] >= start for axis, start in self._owned_from.items()]
+        owned = [
+            position[axis.var] < axis.extent if start is self._origin[axis] else position[axis.var] >= start
+            for axis, start in self._starts.items()
+        ]
         values = position | {self.reduction.total: total}
         stores = [output.substituting(values, axes) for output in self.reduction.outputs]
         return [
@@ -189,7 +204,7 @@ def in_registers(name: str, axes: Sequence[Axis], value: Expr, fold: Fold | None
     return Stage.filling(buffer, axes, value, fold)
 
 
-def read(stage: Stage, values: Mapping[Axis, Expr] | None = None) -> Expr:
+def read(stage: Stage, values: Mapping[Axis, int | Expr] | None = None) -> Expr:
     """A load of the stage's buffer at the stage's own axes, except for those in `values`."""
     return load(stage.buffer, [(values or {}).get(axis, axis.var) for axis in stage.axes])
 

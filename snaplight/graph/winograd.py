@@ -1,0 +1,215 @@
+"""Rewrites 3x3 convs by Winograd's method, where the planner's cost says that it wins.
+
+A conv becomes three stages: a transform of each input tile, one matmul for each point of the transformed
+tile, and a transform back. Tiles of 2x2 outputs take 2.25 times fewer multiplies, and of 4x4, 4 times fewer.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from tvm import tirx
+from tvm.target import Target
+
+from snaplight.analysis.cost import LAUNCH_MICROSECONDS
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    all_of,
+    flatten,
+    load,
+    new_buffer,
+    unflatten,
+    variables,
+)
+from snaplight.analysis.reads import Reads
+from snaplight.analysis.reductions import LANES
+from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, vars_of, volume
+from snaplight.graph.contractions import Contraction, find_contraction
+from snaplight.graph.options import Options
+from snaplight.graph.region import Region
+from snaplight.schedule_rules.adreno.conv_plan import plan_convolution
+from snaplight.schedule_rules.adreno.conv_problem import ConvProblem, Travel
+from snaplight.targets import Limits, chip_of
+from snaplight.texture.scopes import TEXTURE
+from snaplight.texture.storage import Tensor, why_too_large
+
+TAPS = 3
+# Where the polynomials are evaluated, by tile side. For 4, these round 2.3 times less than 0, ±1, ±2.
+POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
+MOST_STAGING_BYTES = 64 << 20  # of the two transformed tensors together
+# It must be this much faster to pay for up to five times the rounding, four times the weights, and two
+# more launches.
+LEAST_GAIN = 1.6
+
+
+class Matrices(NamedTuple):
+    inputs: np.ndarray
+    weights: np.ndarray
+    outputs: np.ndarray
+
+
+@functools.cache
+def matrices(side: int) -> Matrices:
+    """Scaled so that a transformed input is never larger than the largest input, and cannot overflow."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+
+    inputs, weights = np.linalg.inv(evaluation(side + TAPS - 1)).T.round(12), evaluation(TAPS)
+    input_scale, weight_scale = abs(inputs).sum(axis=1), np.linalg.norm(weights, axis=1)
+    outputs = evaluation(side).T * input_scale * weight_scale
+    return Matrices(inputs / input_scale[:, None], weights / weight_scale[:, None], outputs)
+
+
+@dataclass(frozen=True)
+class _Conv:
+    """An ungrouped 3x3 conv of stride 1 with constant weights."""
+
+    contraction: Contraction
+    channel: Axis
+    batch: tuple[Axis, ...]
+    pixels: tuple[Axis, ...]
+    taps: tuple[Axis, ...]
+
+    def tiles(self, side: int) -> list[int]:
+        return [axis.extent for axis in self.batch] + [-(-axis.extent // side) for axis in self.pixels]
+
+
+def use_winograd(region: Region, target: Target, options: Options) -> None:
+    stages = []
+    for stage in region.stages:
+        conv = _match(stage, region)
+        dtype = options.dtype or region.declared.get(stage.buffer, "float32")
+        side = conv and _best_side(conv, dtype, options.accumulate, target)
+        stages += _rewritten(conv, side, region) if conv and side else [stage]
+    region.stages = stages
+
+
+def _match(stage: Stage, region: Region) -> _Conv | None:
+    found = find_contraction(stage, region.constants)
+    if (
+        not found
+        or not found.has_constant_weight
+        or not found.channel
+        or found.feature.var in variables(found.data)
+    ):
+        return None
+    taps = [axis for axis in stage.reduce_axes if axis is not found.channel]
+    by_var = {axis.var: axis for axis in (*stage.axes, *stage.reduce_axes)}
+    sums = [(by_var.get(at.a), by_var.get(at.b)) for at in found.data.indices if isinstance(at, tirx.Add)]
+    slides = [(pixel, tap) for pixel, tap in sums if pixel and tap and pixel in stage.axes and tap in taps]
+    batch = [axis for axis in stage.axes if axis is not found.feature and axis not in dict(slides)]
+    if [axis.extent for axis in taps] != [TAPS] * 2 or len({tap for _, tap in slides}) != 2:
+        return None
+    plain = [at for at in (*found.data.indices, *found.weight.indices) if at in by_var]
+    if (
+        len(plain) != len(batch) + 5
+        or len(found.data.indices) != len(batch) + 3
+        or len(found.weight.indices) != 4
+    ):
+        return None
+    if variables(list(found.weight.indices)) != set(vars_of([found.feature, *stage.reduce_axes])):
+        return None
+    return _Conv(found, found.channel, tuple(batch), *zip(*slides, strict=True))
+
+
+def _best_side(conv: _Conv, dtype: str, accumulate: str, target: Target) -> int | None:
+    chip, limits = chip_of(target), Limits.of(target)
+    slices = [-(-axis.extent // LANES) for axis in (conv.channel, conv.contraction.feature)]
+    texel_bytes = LANES * np.dtype(dtype).itemsize
+    image_bytes = volume(conv.batch + conv.pixels) * sum(slices) * texel_bytes
+
+    def microseconds(batch: int, rows: Travel, columns: Travel, points: int, moved: int) -> float:
+        weights = points * math.prod(slices) * LANES * texel_bytes
+        problem = ConvProblem.dense(batch, *slices, rows, columns, dtype, accumulate, moved + weights)
+        return plan_convolution(problem, chip, limits)[0].microseconds
+
+    rows, columns = (Travel(axis.extent, TAPS, 1, 1) for axis in conv.pixels)
+    best, chosen = microseconds(volume(conv.batch), rows, columns, TAPS**2, image_bytes) / LEAST_GAIN, None
+    for side in POINTS:
+        points, tiles = (side + TAPS - 1) ** 2, math.prod(conv.tiles(side))
+        staging = points * tiles * sum(slices) * texel_bytes
+        transforms = 2 * LAUNCH_MICROSECONDS + (image_bytes + staging) / chip.dram_gb_per_s / 1e3
+        staged = Tensor((max(slices), points, tiles, LANES), dtype, Reads())
+        if transforms < best and staging <= MOST_STAGING_BYTES and not why_too_large(staged, TEXTURE, limits):
+            time = transforms + microseconds(
+                points, Travel(1, 1, 1, 1), Travel(tiles, 1, 1, 1), points, staging
+            )
+            best, chosen = min((best, chosen), (time, side), key=lambda pair: pair[0])
+    return chosen
+
+
+def _rewritten(conv: _Conv, side: int, region: Region) -> list[Stage]:
+    stage, feature, channel = conv.contraction.stage, conv.contraction.feature, conv.channel
+    assert stage.fold
+    span, counts, transform = side + TAPS - 1, conv.tiles(side), matrices(side)
+    point, tile = Axis.new("point", span**2), Axis.new("tile", math.prod(counts))
+    row, column = Axis.new("row", span), Axis.new("column", span)
+
+    def summed(name: str, axes: list[Axis], term: Expr, over: list[Axis]) -> Stage:
+        buffer = new_buffer(name, [axis.extent for axis in axes], "float32")
+        region.declared[buffer] = region.declared.get(stage.buffer, "float32")
+        return Stage.filling(buffer, axes, term, replace(fold, axes=tuple(over)))
+
+    fold: Fold = stage.fold
+    padded = _padded(conv, side, region)
+    *batch, y, x = unflatten(tile.var, counts)
+    corner = _entry(transform.inputs, point.var // span, row.var) * _entry(
+        transform.inputs, point.var % span, column.var
+    )
+    at = [*batch, channel.var, y * side + row.var, x * side + column.var]
+    inputs = summed("winograd_in", [point, channel, tile], corner * load(padded.buffer, at), [row, column])
+
+    weights = load(_transformed_weights(conv, transform.weights, region), vars_of([point, feature, channel]))
+    products = summed(
+        "winograd", [point, feature, tile], load(inputs.buffer, inputs.indices) * weights, [channel]
+    )
+
+    y, x = vars_of(conv.pixels)
+    corner = _entry(transform.outputs, y % side, row.var) * _entry(transform.outputs, x % side, column.var)
+    at = [
+        row.var * span + column.var,
+        feature.var,
+        flatten([*vars_of(conv.batch), y // side, x // side], counts),
+    ]
+    outputs = replace(stage, value=corner * load(products.buffer, at), fold=replace(fold, axes=(row, column)))
+    return [padded, inputs, products, outputs]
+
+
+def _padded(conv: _Conv, side: int, region: Region) -> Stage:
+    """The conv's input as (batch..., channel, y, x), with zeros to fill the last tiles."""
+    data, sides = conv.contraction.data, [n * side + TAPS - 1 for n in conv.tiles(side)[-2:]]
+    *leading, y, x = axes = axes_for([*(axis.extent for axis in (*conv.batch, conv.channel)), *sides])
+    values = dict(zip(vars_of([*conv.batch, conv.channel, *conv.pixels]), vars_of(axes), strict=True))
+    indices = [values[at.a if isinstance(at, tirx.Add) else at] for at in data.indices]
+    ends = [(axis, pixel.extent + TAPS - 1) for axis, pixel in zip((y, x), conv.pixels, strict=True)]
+    value = load(data.source, indices)
+    if (inside := all_of(axis.var < end for axis, end in ends if end < axis.extent)) is not None:
+        value = tirx.if_then_else(inside, value, tirx.const(0, "float32"))
+    buffer = new_buffer("pad", [axis.extent for axis in axes], "float32")
+    region.declared[buffer] = region.declared.get(conv.contraction.stage.buffer, "float32")
+    region.texel_axes[buffer] = len(leading) - 1
+    return Stage.filling(buffer, axes, value)
+
+
+def _transformed_weights(conv: _Conv, matrix: np.ndarray, region: Region) -> Buffer:
+    """As (point, feature, channel)."""
+    weight, axes = conv.contraction.weight, (*conv.taps, conv.contraction.feature, conv.channel)
+    array = region.constants[weight.source].transpose([list(weight.indices).index(axis.var) for axis in axes])
+    points = np.kron(matrix, matrix).astype("float32") @ array.reshape(TAPS**2, -1)
+    return region.add_constant(points.reshape(-1, *array.shape[2:]), weight.source)
+
+
+def _entry(matrix: np.ndarray, row: Expr, column: Expr) -> Expr:
+    value = tirx.const(0, "float32")
+    for (i, j), entry in np.ndenumerate(matrix):
+        if entry:
+            value = tirx.Select(
+                tirx.And(tirx.EQ(row, i), tirx.EQ(column, j)), tirx.const(float(entry), "float32"), value
+            )
+    return value
