@@ -65,6 +65,16 @@ class Limits:
         )
 
 
+_LEAST_LIMITS = {
+    "texture_spatial_limit": 0,  # no textures at all
+    "texture_depth_limit": 0,
+    "max_num_threads": 1,
+    "max_threads_per_block": 1,
+    "max_shared_memory_per_block": 0,
+    "max_function_args": 1,
+}
+
+
 def is_adreno(target: Target) -> bool:
     return target.kind.name == "opencl" and (
         "adreno" in target.keys or target.attrs.get("device") == "adreno"
@@ -85,7 +95,11 @@ def target(name: str | Target = DEFAULT_TARGET, **attributes: Any) -> Target:
 
     if isinstance(name, Target):
         config = dict(name.export())
-    elif name.startswith("adreno-") and (chip := CHIPS.get(name.removeprefix("adreno-"))):
+    elif (
+        isinstance(name, str)
+        and name.startswith("adreno-")
+        and (chip := CHIPS.get(name.removeprefix("adreno-")))
+    ):
         config = {
             "kind": "opencl",
             "device": "adreno",
@@ -93,7 +107,7 @@ def target(name: str | Target = DEFAULT_TARGET, **attributes: Any) -> Target:
             "keys": ["adreno", "opencl", "gpu", "texture"],
             "max_shared_memory_per_block": chip.local_bytes,
         }
-    elif name in list_tags():
+    elif isinstance(name, str) and name in list_tags():
         config = dict(Target(name).export())
     else:
         known = ", ".join(f"adreno-{model}" for model in CHIPS)
@@ -104,4 +118,7 @@ def target(name: str | Target = DEFAULT_TARGET, **attributes: Any) -> Target:
         raise TargetError(f"bad target attribute: {str(error).splitlines()[0]}") from error
     if not is_adreno(made):
         raise TargetError(f"{name} is not an Adreno OpenCL target")
+    for attribute, least in _LEAST_LIMITS.items():
+        if made.attrs[attribute] < least:
+            raise TargetError(f"{attribute} must be at least {least}, not {made.attrs[attribute]}")
     return made
