@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import tvm
-from tvm import te, tirx
+from tvm import relax, te, tirx
 from tvm.s_tir import dlight
 
 import snaplight as sl
@@ -37,6 +37,18 @@ def assert_close(actual, expected, tolerance=None):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest, equal_nan=False)
 
 
+def conv2d(x, w, stride=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1)):
+    """NCHW by OIHW, in float64. `padding` is top, left, bottom, right, and the shapes give the groups."""
+    x = np.pad(x.astype("float64"), [(0, 0), (0, 0), padding[::2], padding[1::2]])
+    spans = [(taps - 1) * step + 1 for taps, step in zip(w.shape[2:], dilation, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (2, 3))
+    windows = windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+    groups = x.shape[1] // w.shape[1]
+    windows = windows.reshape(len(x), groups, -1, *windows.shape[2:])
+    y = np.einsum("ngchwyx,gocyx->ngohw", windows, w.reshape(groups, -1, *w.shape[1:]))
+    return y.reshape(len(x), -1, *y.shape[3:])
+
+
 def prim_func(*tensors, scopes=()):
     """A function of TE tensors, whose first parameters have these scopes."""
     return with_scopes(te.create_prim_func(list(tensors)), scopes)
@@ -56,3 +68,20 @@ def scheduled(func, rules=None, target="adreno-740"):
     with sl.target(target):
         rules = sl.adreno_rules() if rules is None else rules
         return dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": func}))["main"]
+
+
+def relax_module(build, dataflow=True, **inputs):
+    """A module whose `main` returns `build(*inputs)`. An input is a Relax type, or a float32 shape."""
+    params = [
+        relax.Var(name, ty if isinstance(ty, tvm.ir.Type) else relax.TensorType(ty, "float32"))
+        for name, ty in inputs.items()
+    ]
+    builder = relax.BlockBuilder()
+    with builder.function("main", params):
+        if dataflow:
+            with builder.dataflow():
+                result = builder.emit_output(build(*params))
+        else:
+            result = build(*params)
+        builder.emit_func_output(result)
+    return builder.get()

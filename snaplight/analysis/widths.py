@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tvm import ir, tirx
 
+from snaplight.analysis.accesses import buffers_of
 from snaplight.analysis.expressions import (
     ARITHMETIC,
     COMPARISONS,
@@ -18,12 +20,24 @@ from snaplight.analysis.expressions import (
     dtype_of,
     find,
     is_call,
+    is_static,
     load,
     rewrite,
+    shape_of,
 )
+from snaplight.errors import LoweringError
 
 INT32_MAX = 2**31 - 1
 FLOAT16_MAX = 65504.0
+
+
+def check_indexable(func: tirx.PrimFunc) -> None:
+    """Kernels number their work-items and elements in 32 bits. Other scopes shrink to a work-item's part."""
+    for buffer in buffers_of(func):
+        if buffer.scope().startswith("global") and is_static(buffer):
+            shape = list(shape_of(buffer))
+            if math.prod(shape) > INT32_MAX:
+                raise LoweringError(f"{buffer.name!r} of shape {shape} is too large for 32-bit indices")
 
 
 def widened(dtype: str) -> str:
@@ -36,7 +50,7 @@ def widen_floats(root: Node, buffers: Mapping[Buffer, Buffer] | None = None) -> 
     replaced = {var: tirx.Var(var.name, "float32") for var in bound} | dict(buffers or {})
 
     def widen(node: Expr) -> Expr:
-        if isinstance(node, Var):
+        if isinstance(node, ir.Var):
             if node not in replaced and ir.is_prim_var(node) and dtype_of(node) == "float16":
                 return cast(node, "float32")
             return replaced.get(node, node)
@@ -86,7 +100,7 @@ def narrow_indices(root: Node, narrow: Mapping[Var, Var], extents: Mapping[Var, 
         return expr if small is None else small
 
     def visit(node: Expr) -> Expr:
-        if isinstance(node, Var):
+        if isinstance(node, ir.Var):
             return cast(narrow[node], dtype_of(node)) if node in narrow else node
         if isinstance(node, ir.TensorLoad):
             return load(node.source, map(unwrap, node.indices))

@@ -6,6 +6,8 @@ It runs once blocks are gone, and before loops are vectorised.
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tvm import ir, tirx
 
 from snaplight.analysis.expressions import (
@@ -18,6 +20,7 @@ from snaplight.analysis.expressions import (
     find,
     flatten,
     index,
+    load,
     loads,
     new_buffer,
     rewrite,
@@ -35,7 +38,10 @@ def lower_textures(body: tirx.Stmt) -> tirx.Stmt:
     body = rewrite(body, tirx.For, lambda loop: _gather_texels(_unroll_if_unsafe(loop)))
     expanded = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
     known = {loop.loop_var for loop in find(body, tirx.For) if loop.kind in expanded}
-    return rewrite(body, ir.TensorLoad, lambda at: _read(at, known) if is_texture(at.source.scope()) else at)
+    changing = _overwritten(body)
+    return rewrite(
+        body, ir.TensorLoad, lambda at: _read(at, known, changing) if is_texture(at.source.scope()) else at
+    )
 
 
 def texel_stores(loop: tirx.For) -> list[tirx.BufferStore]:
@@ -125,7 +131,24 @@ def _write(store: tirx.BufferStore, texel: Buffer) -> list[tirx.Stmt]:
     return [tirx.Bind(value, tirx.BufferLoad(texel, [WHOLE_TEXEL])), tirx.Evaluate(call)]
 
 
-def _read(at: ir.TensorLoad, known: set[Var]) -> Expr:
+def _overwritten(body: tirx.Stmt) -> set[Buffer]:
+    """The buffers that may have an element stored more than once."""
+    counts = Counter(store.buffer for store in find(body, tirx.BufferStore))
+    return {buffer for buffer, count in counts.items() if count > 1} | {
+        store.buffer
+        for loop in find(body, tirx.For)
+        for store in find(loop.body, tirx.BufferStore)
+        if loop.loop_var not in variables(store.indices)
+    }
+
+
+def _read(at: ir.TensorLoad, known: set[Var], changing: set[Buffer]) -> Expr:
+    for axis, position in enumerate(at.indices[:-1]):
+        # The code generator would reuse an earlier read whose coordinates have the same text.
+        if not changing.isdisjoint(variables(position)):
+            name = tirx.Var("position", dtype_of(position))
+            moved = load(at.source, [*at.indices[:axis], name, *at.indices[axis + 1 :]])
+            return tirx.Let(name, position, _read(moved, known, changing))
     address, lane = _address(at.source, list(at.indices)), at.indices[-1]
 
     def read(which: Expr) -> Expr:
@@ -134,7 +157,11 @@ def _read(at: ir.TensorLoad, known: set[Var]) -> Expr:
     if variables(lane) <= known:
         return read(lane)
     # Indexing a texel by a run-time lane would put it in private memory.
-    value = read(index(0))
+    # The lanes get names first, or each choice would become a branch with a read of its own.
+    names = [tirx.Var("lane", dtype_of(at)) for _ in range(LANES)]
+    value = names[0]
     for number in range(1, LANES):
-        value = tirx.Select(tirx.EQ(lane, tirx.const(number, dtype_of(lane))), read(index(number)), value)
+        value = tirx.Select(tirx.EQ(lane, tirx.const(number, dtype_of(lane))), names[number], value)
+    for number, name in enumerate(names):
+        value = tirx.Let(name, read(index(number)), value)
     return value

@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import tvm
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
 from tvm.s_tir import pipeline as stock
 
-from snaplight.analysis.expressions import dtype_of, find, is_call
+from snaplight.analysis.accesses import buffers_of
+from snaplight.analysis.expressions import dtype_of, find, is_call, rewrite
 from snaplight.analysis.reductions import LANES
-from snaplight.errors import LoweringError
+from snaplight.analysis.widths import check_indexable
+from snaplight.errors import LoweringError, SnaplightError
 from snaplight.targets import Limits
+from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
+from snaplight.texture.flattening import hide_divisions, show_divisions
 from snaplight.texture.lowering import lower_textures
-from snaplight.texture.scopes import is_texture
+from snaplight.texture.names import with_valid_names
+from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.staging import stage_through_buffers
 from snaplight.texture.storage import Tensor, why_not_an_image, why_too_large
 
@@ -51,7 +57,9 @@ def lowering_passes() -> Pass:
             block.LowerOpaqueBlock(),
             _on_opencl(_use_images),
             s_tir.backend.adreno.transform.InjectTextureAlloc(),
+            _on_opencl_bodies(hide_divisions),
             loop.FlattenBuffer(),
+            _on_opencl_bodies(show_divisions),
             loop.BF16ComputeLegalize(),
             loop.NarrowDataType(32),
             loop.VectorizeLoop(),
@@ -88,20 +96,25 @@ def verify_texture_stores(func: tirx.PrimFunc) -> None:
                 raise LoweringError(f"{name} stores a {dtype} to a texture instead of a whole texel")
 
 
-def _on_opencl(change: Callable[[tirx.PrimFunc], tirx.Stmt]) -> Pass:
+def _on_opencl(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], name: str | None = None) -> Pass:
     def transform(func: tirx.PrimFunc, _mod: tvm.IRModule, _context: object) -> tirx.PrimFunc:
         target = func.attrs.get("target")
-        return func.with_body(change(func)) if target and target.kind.name == "opencl" else func
+        return change(func) if target and target.kind.name == "opencl" else func
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name=f"snaplight{change.__name__}")
+    name = (name or change.__name__).lstrip("_")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name=f"snaplight.{name}")
+
+
+def _on_opencl_bodies(change: Callable[[tirx.Stmt], tirx.Stmt]) -> Pass:
+    return _on_opencl(lambda func: func.with_body(change(func.body)), change.__name__)
 
 
 def _textures(func: tirx.PrimFunc) -> list[ir.Var]:
-    scratch = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
-    return [one for one in (*func.params, *scratch) if tirx.is_buffer_var(one) and is_texture(one.scope())]
+    return [one for one in buffers_of(func) if is_texture(one.scope())]
 
 
-def _use_border(func: tirx.PrimFunc) -> tirx.Stmt:
+def _use_border(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    check_indexable(func)
     textures, limits = _textures(func), Limits.of(func.attrs["target"])
     for texture in textures:
         tensor = Tensor.of(texture, None).with_unbounded_as_one()
@@ -109,24 +122,51 @@ def _use_border(func: tirx.PrimFunc) -> tirx.Stmt:
             raise LoweringError(f"{texture.name!r} cannot be a texture: {reason}")
     # A texture that is written may be staged through a buffer, which has no border.
     written = {store.buffer for store in find(func.body, tirx.BufferStore)}
-    return drop_border_guards(func.body, set(textures) - written)
+    return func.with_body(drop_border_guards(func.body, set(textures) - written))
 
 
-def _use_images(func: tirx.PrimFunc) -> tirx.Stmt:
+def _verify_host_touches_no_tensor(func: tirx.PrimFunc) -> None:
+    """TVM's `VerifyMemory` lets some through, and they would treat a device's handle as an address."""
+
+    def without_kernel(attribute: tirx.AttrStmt) -> tirx.Stmt:
+        return tirx.Evaluate(0) if attribute.attr_key == "thread_extent" else attribute
+
+    for store in find(rewrite(func.body, tirx.AttrStmt, without_kernel), tirx.BufferStore):
+        if store.buffer.scope().startswith(GLOBAL):
+            raise LoweringError(f"{store.buffer.name!r} is written on the host: its loops need a schedule")
+
+
+def _use_images(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    _verify_host_touches_no_tensor(func)
     threads = min(64, Limits.of(func.attrs["target"]).threads)
-    return lower_textures(stage_through_buffers(func.body, threads))
+    return func.with_body(lower_textures(stage_through_buffers(func.body, threads)))
 
 
-def _finish_kernel(func: tirx.PrimFunc) -> tirx.Stmt:
+def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     verify_texture_stores(func)
+    if len(func.params) > (most := Limits.of(func.attrs["target"]).arguments):
+        name = func.attrs["global_symbol"]
+        raise LoweringError(f"{name} takes {len(func.params)} arguments, but the target allows {most}")
+    func = with_valid_names(func)
     if not any(is_texture(getattr(param.ty, "storage_scope", "")) for param in func.params):
-        return func.body
-    return tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(ALWAYS_SAMPLE), func.body)
+        return func
+    return func.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(ALWAYS_SAMPLE), func.body))
+
+
+def _host_passes() -> Pass:
+    own = tirx.transform.prim_func_pass(
+        lambda func, _mod, _context: lower_allocations(func), opt_level=0, name="snaplight.lower_allocations"
+    )
+    return Sequential([own, stock.finalize_host_passes()])
 
 
 def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
     passes = [lowering_passes(), tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
-    return Sequential(passes), stock.finalize_host_passes, device_passes
+    return Sequential(passes), _host_passes, device_passes
 
 
 tirx.register_tir_pipeline(TIR_PIPELINE, _pipeline)
+
+# An error that TVM does not know by name leaves a pass as a RuntimeError.
+for _error in SnaplightError.__subclasses__():
+    tvm_ffi.register_error(_error.__name__, _error)

@@ -28,6 +28,8 @@ from snaplight.texture.scopes import (
     image_extents,
 )
 
+Merits = tuple[int, int, int, bool, int]
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -122,19 +124,21 @@ def why_too_large(tensor: Tensor, scope: str, limits: Limits) -> str | None:
     return None
 
 
-def _merits(tensors: Sequence[Tensor], scope: str) -> tuple[int, int, int, bool]:
+def _merits(tensors: Sequence[Tensor], scope: str) -> Merits:
     """What speaks for a scope, weightiest first."""
-    bordered = weights = planes = 0
+    bordered = weights = planes = narrowest = 0
     for tensor in tensors:
         bordered += len(tensor.reads.sliding & image_axes(len(tensor.shape), scope).bordered)
         weights += tensor.reads.as_weights and scope == TEXTURE_WEIGHT
         # Caches hold patches of one layer, so layers of a single texel share nothing.
-        planes += image_extents(_known(tensor), scope)[:2] != (1, 1)
-    return bordered, weights, planes, scope == TEXTURE
+        sides = image_extents(_known(tensor), scope)[:2]
+        planes += sides != (1, 1)
+        narrowest += min(sides)  # and an image of one row fills only a row of each patch
+    return bordered, weights, planes, scope == TEXTURE, narrowest
 
 
-def _why_best(merits: tuple[int, int, int, bool]) -> str:
-    bordered, weights, _, is_plain = merits
+def _why_best(merits: Merits) -> str:
+    bordered, weights, _, is_plain, _ = merits
     if bordered:
         return "a window slides along the image's sides, where the border pads it"
     if weights:
