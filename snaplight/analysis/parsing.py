@@ -31,12 +31,23 @@ def statements(body: tirx.Stmt) -> list[tirx.Stmt]:
     return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
 
 
+def uses_threads(statement: tirx.Stmt) -> bool:
+    return any(
+        one.kind == tirx.ForKind.THREAD_BINDING
+        if isinstance(one, tirx.For)
+        else one.attr_key == "thread_extent"
+        for one in find(statement, (tirx.For, tirx.AttrStmt))
+    )
+
+
 @functools.lru_cache(maxsize=4)  # each rule in a list asks about the same function in turn
 def stages_of(func: tirx.PrimFunc) -> tuple[Stage, ...]:
     """The function's stages in order. Each buffer is written by one stage, before any stage reads it."""
     if not isinstance(func.body, s_tir.SBlockRealize) or func.body.block.match_buffers:
         raise Declined("it is not a list of blocks")
     root = func.body.block
+    if uses_threads(root):
+        raise Declined("it is partly scheduled")
     if not all(map(tirx.is_buffer_var, func.params)):
         raise Declined("it has scalar parameters")
     buffers = [*func.params, *root.alloc_buffers]

@@ -12,6 +12,7 @@ from tvm.s_tir.dlight import ScheduleRule
 from tvm.target import Target
 
 from snaplight.analysis.expressions import find
+from snaplight.analysis.parsing import statements, uses_threads
 from snaplight.analysis.stages import Declined
 
 TUNING_SPACE = 64  # how many plans a tunable `apply` schedules
@@ -81,15 +82,16 @@ def decide(func: tirx.PrimFunc, rules: Sequence[Rule], target: Target) -> Decisi
 
 
 def needs_schedule(func: object) -> bool:
-    """Not for host functions, nor for those that are marked as scheduled or already use threads."""
+    """Not for host functions, nor for those that are marked as scheduled or whose blocks all have threads."""
     if not isinstance(func, tirx.PrimFunc):
         return False
     if func.attrs.get("tirx.is_scheduled") or func.attrs.get("tirx.is_host_func"):
         return False
-    if any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in find(func.body, tirx.For)):
-        return False
-    if any(attribute.attr_key == "thread_extent" for attribute in find(func.body, tirx.AttrStmt)):
-        return False
+    if uses_threads(func.body):
+        # TVM's own sort, for one, leaves its transposes to the rules.
+        nests = statements(func.body.block.body) if isinstance(func.body, s_tir.SBlockRealize) else []
+        if not any(find(nest, s_tir.SBlock) and not uses_threads(nest) for nest in nests):
+            return False
     # A function that stores nothing, or calls into the runtime, is the host's.
     calls = (getattr(call.op, "name", "") for call in find(func.body, ir.Call))
     return bool(find(func.body, tirx.BufferStore)) and not any("call_packed" in name for name in calls)

@@ -5,16 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tvm import s_tir, tirx
-from tvm.s_tir.dlight.analysis import get_root_block
 from tvm.s_tir.schedule import SBlockRV
 
-from snaplight.analysis.expressions import loads
+from snaplight.analysis.expressions import find, loads
 from snaplight.analysis.stages import MOST_INLINED_LOADS
+from snaplight.errors import InputError
 
 
 def top_blocks(sch: s_tir.Schedule) -> list[SBlockRV]:
-    name = sch.func_working_on.name_hint if sch.func_working_on else "main"
-    return list(sch.get_child_blocks(get_root_block(sch, name)))
+    name = sch.func_working_on or sch.mod.get_global_vars()[0]
+    body = sch.mod[name].body
+    if not isinstance(body, s_tir.SBlockRealize):
+        raise InputError(f"function {name.name_hint!r} has no root block to schedule under")
+    return list(sch.get_child_blocks(_root(sch, body.block, name.name_hint)))
+
+
+def _root(sch: s_tir.Schedule, root: s_tir.SBlock, function: str) -> SBlockRV:
+    """A schedule finds a block only by its name, so the root gets a new one if another block shares it."""
+    name, taken = root.name_hint, {block.name_hint for block in find(root.body, s_tir.SBlock)}
+    while name in taken:
+        name += "_"
+    if name != root.name_hint:
+        fields = root.body, root.init, root.alloc_buffers, root.match_buffers, root.annotations
+        renamed = s_tir.SBlock(root.iter_vars, root.reads, root.writes, name, *fields)
+        sch.state.replace(sch.state.get_sref(root), renamed, {root: renamed})
+    return sch.get_sblock(name, function)
 
 
 def schedule_inline_blocks(sch: s_tir.Schedule, blocks: Sequence[SBlockRV] | None = None) -> list[SBlockRV]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tvm import s_tir, tirx
 
+from snaplight.analysis.accesses import scratch_of
 from snaplight.analysis.expressions import dtype_of, find, new_buffer
 from snaplight.analysis.widths import widen_floats
 from snaplight.schedule_rules.inlining import top_blocks
@@ -30,10 +31,9 @@ def with_float32_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
             if region.source in outputs and len(_writers(blocks, region.source)) == 1:
                 sch.cache_write(block, position, "global")
     func = sch.mod["main"]
-    scratch = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
     wider = {
         buffer: new_buffer(buffer.name, buffer.shape, "float32", buffer.scope())
-        for buffer in scratch
+        for buffer in scratch_of(func)
         if dtype_of(buffer) == "float16"
     }
     return func.with_body(widen_floats(func.body, wider))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +10,19 @@ from tvm import s_tir, tirx
 from tvm.s_tir.dlight.analysis.common_analysis import get_sblockrealize
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
+from tvm_ffi import structural_equal
 
 from snaplight import targets
 from snaplight.analysis.cost import WAVE
-from snaplight.analysis.expressions import Var, is_constant, variables
-from snaplight.analysis.parsing import statements
+from snaplight.analysis.expressions import Expr, Var, index, is_constant, loads, variables
+from snaplight.analysis.parsing import statements, uses_threads
 from snaplight.analysis.reductions import LANES
+from snaplight.analysis.widths import check_indexable
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.inlining import schedule_inline_blocks, top_blocks
 from snaplight.schedule_rules.sums import with_float32_sums
 from snaplight.targets import Limits
+from snaplight.texture.scopes import GLOBAL
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,14 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         return [FallbackPlan.for_target(target)]
 
     def schedule(self, matched: tirx.PrimFunc, plan: FallbackPlan) -> s_tir.Schedule:
-        if not _is_list_of_nests(matched):
+        check_indexable(matched)
+        if uses_threads(matched.body):
+            sch = s_tir.Schedule(matched)
+        elif _is_list_of_nests(matched):
+            sch = s_tir.Schedule(with_float32_sums(matched))
+        else:
             return s_tir.Schedule(_all_on_one_work_item(matched))
-        sch = s_tir.Schedule(with_float32_sums(matched))
-        for block in schedule_inline_blocks(sch):
+        for block in _inline_unbound(sch):
             _schedule_block(sch, block, plan.threads)
         return sch
 
@@ -67,26 +75,44 @@ def schedule_fallback(sch: s_tir.Schedule, blk: SBlockRV | None = None) -> None:
 
     `blk` is not used, as in `dlight.adreno.utils.schedule_fallback`.
     """
-    unbound = [block for block in top_blocks(sch) if not _has_threads(sch, block)]
-    schedule_default(sch, schedule_inline_blocks(sch, unbound))
+    schedule_default(sch, _inline_unbound(sch))
+
+
+def _inline_unbound(sch: s_tir.Schedule) -> list[SBlockRV]:
+    return schedule_inline_blocks(sch, [block for block in top_blocks(sch) if not _has_threads(sch, block)])
 
 
 def _has_threads(sch: s_tir.Schedule, block: SBlockRV) -> bool:
-    return any(sch.get(loop).kind == tirx.ForKind.THREAD_BINDING for loop in sch.get_loops(block))
+    """Whether the block's loop nest has threads, around the block, within it or beside it."""
+    return uses_threads(sch.get([*sch.get_loops(block), block][0]))
 
 
 def _schedule_block(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
     if _has_threads(sch, block):
         return
+    _share_between_kernels(sch, block)
     statement = sch.get(block)
+    if statement.init is not None and _reduces_nothing(statement):
+        # `init` runs with the first term, and there is none.
+        _schedule_block(sch, sch.decompose_reduction(block, sch.get_loops(block)[0]), threads)
     if not _is_parallel(sch, block):
-        unit = sch.add_unit_loop([*sch.get_loops(block), block][0])
-        # `bind` refuses blocks that it cannot prove independent, even for a loop of one iteration.
-        sch.state.replace(sch.get_sref(unit), _on_one_work_item(sch.get(unit).loop_var, sch.get(unit).body))
-    elif statement.init is not None and len(statement.writes) == 1:
+        _bind_unchecked(sch, sch.add_unit_loop([*sch.get_loops(block), block][0]), "threadIdx.x")
+    elif sch.get(block).init is not None and len(statement.writes) == 1:
         _reduce_in_registers(sch, block, threads)
     else:
         _spread(sch, block, threads)
+
+
+def _share_between_kernels(sch: s_tir.Schedule, block: SBlockRV) -> None:
+    """Registers and local memory do not outlive a kernel, so what the block leaves there must move."""
+    for position, region in enumerate(sch.get(block).writes):
+        if not region.source.scope().startswith(GLOBAL):
+            sch.set_scope(block, position, GLOBAL)
+
+
+def _reduces_nothing(block: s_tir.SBlock) -> bool:
+    empty = {it.iter_type for it in block.iter_vars if is_constant(it.dom.extent, 0)}
+    return empty == {tirx.IterVar.CommReduce}
 
 
 def _is_parallel(sch: s_tir.Schedule, block: SBlockRV) -> bool:
@@ -97,6 +123,7 @@ def _is_parallel(sch: s_tir.Schedule, block: SBlockRV) -> bool:
         isinstance(loop.body, tirx.For | s_tir.SBlockRealize)
         and loop.kind == tirx.ForKind.SERIAL
         and is_constant(loop.min, 0)
+        and not is_constant(loop.extent, 0)
         and names.isdisjoint(variables(loop.extent))
         for loop in loops
     ) or not names <= variables(list(get_sblockrealize(sch, block).iter_values)):
@@ -108,21 +135,37 @@ def _is_parallel(sch: s_tir.Schedule, block: SBlockRV) -> bool:
     return True
 
 
-def _on_one_work_item(var: Var, body: tirx.Stmt) -> tirx.For:
-    thread = tirx.IterVar(None, tirx.Var("item", var.ty), tirx.IterVar.ThreadIndex, "threadIdx.x")
-    return tirx.For(
-        var, tirx.const(0, var.ty), tirx.const(1, var.ty), tirx.ForKind.THREAD_BINDING, body, thread
+def _updates_own_element(block: s_tir.SBlock) -> bool:
+    """Whether each point of the block reads back what it writes, and touches no other point's element."""
+    if not isinstance(store := block.body, tirx.BufferStore) or block.match_buffers:
+        return False
+    own = [it.var for it in block.iter_vars if it.iter_type == tirx.IterVar.DataPar]
+    reads = [at for at in loads(store) if at.source.same_as(store.buffer)]
+    return (
+        bool(reads)
+        and len(own) == len(block.iter_vars) > 0
+        and set(own) <= set(store.indices)
+        and all(structural_equal(at.indices, store.indices) for at in reads)
     )
 
 
+def _bind_unchecked(sch: s_tir.Schedule, loop: LoopRV, tag: str) -> None:
+    """`bind` refuses a block that reads what it writes, even under a loop of one iteration."""
+    old = sch.get(loop)
+    sch.state.replace(sch.get_sref(loop), _thread_loop(old.loop_var, old.extent, old.body, tag))
+
+
+def _thread_loop(var: Var, extent: Expr, body: tirx.Stmt, tag: str) -> tirx.For:
+    thread = tirx.IterVar(None, tirx.Var("item", var.ty), tirx.IterVar.ThreadIndex, tag)
+    return tirx.For(var, tirx.const(0, var.ty), extent, tirx.ForKind.THREAD_BINDING, body, thread)
+
+
 def _reduce_in_registers(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
-    item = _spread(sch, sch.cache_write(block, 0, "local"), threads)
-    sch.compute_at(block, item, preserve_unit_loops=True)
-    (_, _, *spatial), summed, lanes = _classify_loops(sch, block)
+    """The copy moves, not the reduction: `compute_at` can leave bindings that TVM no longer finds affine."""
+    item = _spread(sch, block, threads)
+    _, summed, _ = _classify_loops(sch, block)
+    sch.reverse_compute_at(sch.cache_write(block, 0, "local"), item)
     if summed:
-        sch.reorder(*spatial, *summed, *lanes)
-        for loop in lanes:
-            sch.vectorize(loop)
         sch.decompose_reduction(block, summed[0])
 
 
@@ -135,9 +178,11 @@ def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> LoopRV:
     if isinstance(extent := sch.get(points).extent, tirx.IntImm):
         threads = max(1, min(threads, extent.value))
     group, item = sch.split(points, [None, threads])
-    sch.bind(group, "blockIdx.x")
-    sch.bind(item, "threadIdx.x")
-    for loop in lanes:
+    in_place = _updates_own_element(sch.get(block))
+    bind = functools.partial(_bind_unchecked, sch) if in_place else sch.bind
+    bind(group, "blockIdx.x")
+    bind(item, "threadIdx.x")
+    for loop in () if in_place else lanes:
         sch.vectorize(loop)
     return item
 
@@ -178,5 +223,5 @@ def _is_list_of_nests(func: tirx.PrimFunc) -> bool:
 
 
 def _all_on_one_work_item(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = _on_one_work_item(tirx.Var("only", "int32"), func.body)
+    body = _thread_loop(tirx.Var("only", "int32"), index(1), func.body, "threadIdx.x")
     return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "kernel", body)))
