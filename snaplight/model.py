@@ -118,6 +118,14 @@ class Model:
             raise InputError(f"inputs must be a mapping from name to array, not {type(inputs).__name__}")
         shapes = self._shapes
         if shapes is None or self._is_symbolic:
-            self._shapes = shapes = self._fix({name: np.shape(value) for name, value in inputs.items()})
+            shapes = self._fix({name: _shape_of(name, value) for name, value in inputs.items()})
         arrays = ordered_inputs(self._compiled(shapes).plan.inputs, inputs)
+        self._shapes = shapes
         return self._runner(shapes, device or self.device), arrays
+
+
+def _shape_of(name: str, value: ArrayLike) -> tuple[int, ...]:
+    try:
+        return np.shape(value)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: its rows differ in length") from error

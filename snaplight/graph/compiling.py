@@ -8,17 +8,16 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from snaplight.analysis.accesses import overwritten_params, written_params
 from snaplight.analysis.expressions import (
     dtype_of,
     find,
-    is_constant,
-    is_static,
     new_buffer,
     shape_of,
     substitute,
 )
 from snaplight.analysis.reads import reads_of
-from snaplight.errors import InputError, ModelError
+from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.launches import PlanBuilder, Progress, call_main
 from snaplight.graph.onnx_graph import first_line
@@ -55,7 +54,9 @@ def compile_source(
             plan = builder.finish(
                 list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
             )
-    except (tvm.error.InternalError, s_tir.ScheduleError) as error:
+    except SnaplightError:
+        raise
+    except (tvm.error.InternalError, s_tir.ScheduleError, ValueError) as error:
         raise ModelError(f"TVM could not compile the model: {first_line(error)}") from error
     return Compiled(plan, tuple(builder.reports))
 
@@ -64,15 +65,11 @@ def _plan_function(
     builder: PlanBuilder, source: PrimFuncSource, shapes: Shapes, target: Target, options: Options
 ) -> LaunchPlan:
     func = source.with_shapes(shapes)
+    if not source.outputs:
+        raise ModelError("the function writes none of its parameters")
     for param in func.params:
-        if not tirx.is_buffer_var(param) or not is_static(param):
-            raise ModelError(
-                f"parameter {param.name!r} is not a buffer whose shape follows from the inputs' shapes"
-            )
-        if param.strides or not is_constant(param.elem_offset, 0):
-            raise ModelError(
-                f"parameter {param.name!r} has strides or an offset, and a launch plan's tensors are compact"
-            )
+        if not tirx.is_buffer_var(param):
+            raise ModelError(f"parameter {param.name!r} is not a buffer: fix its value with `specialize`")
         if (
             options.dtype
             and dtype_of(param).startswith("float")
@@ -97,16 +94,16 @@ def _with_scopes(func: tirx.PrimFunc, limits: Limits) -> tirx.PrimFunc:
     blocks = find(func.body, s_tir.SBlock)
     if not needs_schedule(func) or any(block.match_buffers for block in blocks):
         return func
-    reads, written = reads_of([func]), {store.buffer for store in find(func.body, tirx.BufferStore)}
+    reads, written = reads_of([func]), written_params(func)
+    updated = set(written) - set(overwritten_params(func))  # no kernel can both read and write an image
     chosen = {
         one: choose_storage([Tensor.of(one, reads.get(one))], limits)
         for one in func.params
-        if one.scope() == GLOBAL
+        if one.scope() == GLOBAL and one not in updated
     }
     scoped = {
         one: new_buffer(one.name, one.shape, dtype_of(one), storage.scope) for one, storage in chosen.items()
     }
     params, body = substitute([func.params, func.body], scoped)
     result = tirx.PrimFunc(list(params), body, func.ret_type, func.attrs)
-    output = next((param for param in func.params if param in written), None)
-    return result.with_attr(STORAGE_REASON, chosen[output].reason) if output in chosen else result
+    return result.with_attr(STORAGE_REASON, chosen[written[0]].reason) if written[0] in chosen else result

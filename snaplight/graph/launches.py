@@ -11,7 +11,8 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.target import Target
 
-from snaplight.analysis.expressions import find, is_call, shape_of
+from snaplight.analysis.accesses import written_params
+from snaplight.analysis.expressions import is_call, shape_of
 from snaplight.errors import ModelError
 from snaplight.graph.emitting import CONVERTS, STORAGE_REASON
 from snaplight.graph.lowered import LoweredFunction, lower
@@ -24,6 +25,7 @@ from snaplight.schedule_rules.base import Decision, Rule, decide
 from snaplight.texture.scopes import image_extents, is_texture
 
 Progress = Callable[[int, int], None]
+_VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,7 @@ class PlanBuilder:
 
 def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
     decision, func = callee.decision, callee.decision.func
-    written = {store.buffer for store in find(func.body, tirx.BufferStore)}
-    output = next((param for param in func.params if param in written), func.params[-1])
+    output = next(iter(written_params(func)), func.params[-1])
     scope = output.scope()
     return KernelReport(
         name=callee.lowered.kernels[launch.kernel].name.replace("_kernel", ""),
@@ -147,6 +148,8 @@ def call_main(
             return evaluate(expr.tuple_value)[expr.index]
         if is_call(expr, "call_tir") or is_call(expr, "call_tir_inplace"):
             return call(expr)
+        if is_call(expr, "call_pure_packed") and getattr(expr.args[0], "global_symbol", "") == _VIEW:
+            return replace(evaluate(expr.args[1]), shape=evaluate(expr.args[2]))
         what = getattr(expr.op, "name", expr.op) if isinstance(expr, ir.Call) else type(expr).__name__
         raise ModelError(f"{what} cannot be part of a launch plan, which holds only kernels of fixed shapes")
 

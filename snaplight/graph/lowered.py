@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,8 @@ from snaplight.analysis.expressions import Buffer, bytes_of, dtype_of, find, is_
 from snaplight.analysis.parsing import statements
 from snaplight.errors import LoweringError
 from snaplight.runtime import plan
+from snaplight.texture.allocation import allocates_texture
+from snaplight.texture.names import identifier
 from snaplight.texture.pipeline import device_passes, lowering_passes
 from snaplight.texture.scopes import image_extents, is_texture
 
@@ -37,7 +38,7 @@ def memory_of(buffer: Buffer) -> plan.Memory:
 
 def lower(name: str, func: tirx.PrimFunc, target: Target) -> LoweredFunction:
     """No host code is generated: the launches are all that the runner needs of it."""
-    name = re.sub(r"[^A-Za-z0-9_]|^\d", "_", name)
+    name = identifier(name)
     func = func.with_attr({"global_symbol": name, "target": target})
     mod = lowering_passes()(tvm.IRModule({name: func}))
     host = _HostReader(name, mod[name].params)
@@ -66,9 +67,7 @@ class _HostReader:
         for statement in statements(body):
             if isinstance(statement, tirx.AllocBuffer):
                 self._allocate(statement.buffer, memory_of(statement.buffer))
-            elif isinstance(statement, tirx.DeclBuffer) and is_call(
-                statement.data, "nd_mem_alloc_with_scope"
-            ):
+            elif allocates_texture(statement):
                 width, height, depth = map(self._number, statement.data.args[2].args)
                 self._allocate(statement.buffer, plan.Image(width, height, depth, dtype_of(statement.buffer)))
             elif isinstance(statement, tirx.DeclBuffer):
@@ -77,6 +76,12 @@ class _HostReader:
                 self._bound[statement.var] = substitute(statement.value, self._bound)
             elif isinstance(statement, tirx.Evaluate) and is_call(statement.value, "call_ffi_kernel"):
                 self._launch(statement.value)
+            elif isinstance(statement, tirx.AttrStmt):
+                self.read(statement.body)
+            elif isinstance(statement, tirx.IfThenElse):
+                branch = statement.then_case if self._number(statement.condition) else statement.else_case
+                if branch is not None:
+                    self.read(branch)
             elif isinstance(statement, tirx.For):
                 start = self._number(statement.min)
                 for value in range(start, start + self._number(statement.extent)):
@@ -115,7 +120,5 @@ class _HostReader:
     def _number(self, value: ir.Expr) -> int:
         known = Analyzer().simplify(substitute(value, self._bound))
         if not isinstance(known, tirx.IntImm | tirx.FloatImm):
-            raise LoweringError(
-                f"{self.name} launches a kernel with {known}, which is not known until it runs"
-            )
+            raise LoweringError(f"{self.name} depends on {known}, which is not known until it runs")
         return known.value

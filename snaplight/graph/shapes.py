@@ -1,6 +1,6 @@
 """Fixes the symbolic dimensions of a model's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 from snaplight.errors import InputError
@@ -13,6 +13,8 @@ ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
 
 def fix_shapes(declared: dict[str, Shape], given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     """Every input's shape. A named dimension that one input fixes is fixed for the others too."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"shapes must be a mapping from name to shape, not {type(given).__name__}")
     bound: dict[int | str, int] = {}
     for name, shape in given.items():
         if name not in declared:
@@ -31,8 +33,11 @@ def fix_shapes(declared: dict[str, Shape], given: Mapping[str, Sequence[int]]) -
 
 def _bind(name: str, dims: Shape, shape: Sequence[int], bound: dict[int | str, int]) -> None:
     """Checks a given shape against the declared one, and records its named dimensions in `bound`."""
+    if not isinstance(shape, Collection):
+        raise InputError(f"the shape of input {name!r} must be a sequence of integers, not {shape!r}")
     refusal = f"input {name!r} cannot have the shape {_format(shape)}"
-    if not all(isinstance(extent, Integral) and extent > 0 for extent in shape):
+    least = 0 if 0 in dims else 1  # only a tensor that is declared empty may be
+    if not all(isinstance(extent, Integral) and extent >= least for extent in shape):
         raise InputError(f"{refusal}: extents must be positive integers")
     if dims == ANY_RANK:
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import TypeAlias
 
 import onnx
 import tvm
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, tirx
 
-from snaplight.analysis.expressions import dtype_of, find, substitute
+from snaplight.analysis.accesses import overwritten_params, written_params
+from snaplight.analysis.expressions import dtype_of, is_constant, is_static, shape_of
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
 from snaplight.graph.region import tensor_dtype
@@ -65,24 +67,16 @@ class PrimFuncSource:
 
     @property
     def inputs(self) -> dict[str, tuple[Shape, str]]:
-        started = {
-            store.buffer
-            for block in find(self.func.body, s_tir.SBlock)
-            for store in find(block.init, tirx.BufferStore)
-        }
-        first: dict[ir.Var, bool] = {}
-        for access in find(self.func.body, (ir.TensorLoad, tirx.BufferStore)):
-            is_load = isinstance(access, ir.TensorLoad)
-            first.setdefault(access.source if is_load else access.buffer, is_load)
+        overwritten = set(overwritten_params(self.func))
         return {
             name: (_shape(buffer.shape), dtype_of(buffer))
             for name, buffer in self.buffers.items()
-            if first.get(buffer, True) and buffer not in started
+            if buffer not in overwritten
         }
 
     @property
     def outputs(self) -> list[str]:
-        written = {store.buffer for store in find(self.func.body, tirx.BufferStore)}
+        written = set(written_params(self.func))
         return [name for name, buffer in self.buffers.items() if buffer in written]
 
     @property
@@ -117,17 +111,38 @@ def source_of(model: AnyModel) -> Source:
     if isinstance(entry, tirx.PrimFunc):
         return PrimFuncSource(entry)
     mod = model.clone()
+    for name, func in entries.items():
+        mod[name] = func.without_attr("global_symbol")  # so that it is inlined if called, and else dropped
     mod["main"] = entry.with_attr("global_symbol", "main")
     return RelaxSource(mod)
 
 
-def with_values(func: tirx.PrimFunc, values: Mapping[ir.Var, int]) -> tirx.PrimFunc:
-    """The function with some of its symbolic extents and scalar parameters fixed."""
+def with_values(func: tirx.PrimFunc, values: Mapping[ir.Var, float]) -> tirx.PrimFunc:
+    """The function with symbolic extents and scalar parameters fixed, for the tensors of a launch plan."""
+    func = _specialized(func, values)
+    # Those tensors are compact, which fixes any strides and offsets that the function leaves open.
+    wanted = []
+    for param in filter(tirx.is_buffer_var, func.params):
+        if not is_static(param):
+            raise ModelError(f"the shape of parameter {param.name!r} does not follow from the inputs' shapes")
+        wanted.append((param, param.elem_offset, 0))
+        shape = shape_of(param)
+        wanted += [(param, one, math.prod(shape[n + 1 :])) for n, one in enumerate(param.strides)]
+    for param, given, compact in wanted:
+        if not isinstance(given, ir.Var) and not is_constant(given, compact):
+            raise ModelError(
+                f"parameter {param.name!r} has strides or an offset, and a launch plan's tensors are compact"
+            )
+    return _specialized(func, {given: compact for _, given, compact in wanted if isinstance(given, ir.Var)})
+
+
+def _specialized(func: tirx.PrimFunc, values: Mapping[ir.Var, float]) -> tirx.PrimFunc:
+    """Only `specialize` reaches the variables in buffers' types, and it takes only parameters."""
     if not values:
         return func
-    params = [param for param in func.params if param not in values]
-    params, body = substitute([params, func.body], values)
-    return tirx.PrimFunc(list(params), body, func.ret_type, func.attrs)
+    params = list(dict.fromkeys([*func.params, *values]))
+    constants = {var: tirx.const(value, dtype_of(var)) for var, value in values.items()}
+    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).specialize(constants)
 
 
 def _named(params: Sequence[ir.Var]) -> dict[str, ir.Var]:

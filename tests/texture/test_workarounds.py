@@ -1,0 +1,136 @@
+"""Each test shows a fault of TVM. When one fails, the work-around that its docstring names can go."""
+
+import re
+
+import pytest
+import tvm
+from tvm import ir, s_tir, te, tirx, topi
+from tvm.relax import op
+from tvm.s_tir.dlight.analysis import normalize_prim_func
+
+import snaplight as sl
+from snaplight.analysis.expressions import dtype_of, find, is_call
+from snaplight.graph import pipeline as relax_pipeline
+from snaplight.texture import lowering, pipeline
+from snaplight.texture.scopes import GLOBAL, TEXTURE
+from tests.support import prim_func, random, relax_module, run, scheduled
+
+SHAPE = (6, 8, 4)
+
+
+def mapping(element, scope=TEXTURE, dtype="float32", name="x"):
+    """A scheduled function whose output is `element(x, *indices)`."""
+    x = te.placeholder(SHAPE, dtype, name)
+    return scheduled(prim_func(x, te.compute(SHAPE, lambda *at: element(x, *at)), scopes=[scope]))
+
+
+def is_right(func, x, expected):
+    try:
+        return (run(sl.compile(func), x)[0] == expected).all()
+    except sl.SnaplightError:
+        return False
+
+
+def test_stock_texture_stores_are_scalar():
+    """`lower_textures`, in place of `TextureFlatten`."""
+    x = te.placeholder(SHAPE, name="x")
+    func = scheduled(prim_func(x, x + x, scopes=[GLOBAL, TEXTURE])).with_attr("target", sl.target())
+    flatten = s_tir.backend.adreno.transform.TextureFlatten()
+    passes = [flatten if "use_images" in one.info.name else one for one in pipeline.lowering_passes().passes]
+    mod = ir.transform.Sequential(passes[:-1])(tvm.IRModule({"main": func}))
+    stores = [call for call in find(mod["main"].body, ir.Call) if is_call(call, "texture2d_store")]
+    assert {dtype_of(call.args[-1]) for call in stores} == {"float32"}
+
+
+def test_the_sampler_is_dropped_on_most_versions():
+    """`ALWAYS_SAMPLE`."""
+    source = sl.compile(mapping(lambda x, *at: x[at])).plan.kernels[0].source
+    assert "read_imagef(image, coord)" in source.replace(pipeline.ALWAYS_SAMPLE, "")
+
+
+X = random(SHAPE)
+BYTES = (X * 20).astype("int8")
+
+
+@pytest.mark.parametrize(
+    ("func", "x", "expected"),
+    [
+        (mapping(lambda x, i, j, k: x[i, k, 0]), X, X[:, None, :4, 0]),
+        (mapping(lambda x, *at: x[at] > 0, GLOBAL), X, X > 0),
+        (mapping(lambda x, i, j, k: x[i, k, 0], GLOBAL, "int8"), BYTES, BYTES[:, None, :4, 0]),
+    ],
+    ids=["gathers", "bools", "bytes"],
+)
+def test_some_loops_vectorise_wrongly(monkeypatch, func, x, expected):
+    """The tests in `_vectorises_correctly`."""
+    assert is_right(func, x, expected)
+    monkeypatch.setattr(lowering, "_vectorises_correctly", lambda loop: True)
+    assert not is_right(func, x, expected)
+
+
+def test_a_stored_value_is_reused_by_its_text(monkeypatch):
+    """The names that `_write` and `_read` give to values."""
+    x = te.placeholder(SHAPE, name="x")
+    sch = s_tir.Schedule(prim_func(x, x + x, scopes=[GLOBAL, TEXTURE]))
+    rows, columns, _ = sch.get_loops("T_add")
+    sch.bind(rows, "threadIdx.x")
+    sch.unroll(columns)
+    assert is_right(sch.mod, X, X + X)
+    write = lowering._write
+
+    def write_unnamed(store, texel):
+        bind, evaluate = write(store, texel)
+        call = evaluate.value
+        return [tirx.Evaluate(ir.Call(call.op, [*call.args[:-1], bind.value], ret_ty=call.ty))]
+
+    monkeypatch.setattr(lowering, "_write", write_unnamed)
+    assert not is_right(sch.mod, X, X + X)
+
+
+def test_flattening_loses_an_offset(monkeypatch):
+    """`flattening.py`."""
+    x = te.placeholder((8,), name="x")
+    func, array = scheduled(prim_func(x, te.compute((8,), lambda i: x[((i + 1) % 8 + 1) % 8]))), random((8,))
+    assert is_right(func, array, array[[2, 3, 4, 5, 6, 7, 0, 1]])
+    monkeypatch.setattr(pipeline, "hide_divisions", lambda body: body)
+    assert not is_right(func, array, array[[2, 3, 4, 5, 6, 7, 0, 1]])
+
+
+def test_names_are_printed_as_they_are(monkeypatch):
+    """`with_valid_names`."""
+    monkeypatch.setattr(pipeline, "with_valid_names", lambda kernel: kernel)
+    assert "two words" in sl.compile(mapping(lambda x, *at: x[at], name="two words")).plan.kernels[0].source
+
+
+def test_a_texture_allocation_does_not_lower(monkeypatch):
+    """`lower_allocations`."""
+    x = te.placeholder(SHAPE, name="x")
+    sch = s_tir.Schedule(prim_func(x, topi.flip(x + x)))
+    sch.set_scope("T_add", 0, TEXTURE)
+    sl.schedule_default(sch)
+    monkeypatch.setattr(pipeline, "lower_allocations", lambda host: host)
+    with pytest.raises(tvm.error.InternalError, match="tvm_stack_make_shape"):
+        tvm.compile(sch.mod, sl.target(), tir_pipeline=sl.TIR_PIPELINE)
+
+
+def test_a_scope_is_taken_for_a_device(monkeypatch):
+    """`_on_physical_devices`."""
+    monkeypatch.setattr(relax_pipeline, "_on_physical_devices", lambda mod: mod)
+    mod = relax_module(lambda x, w: op.nn.conv2d(x, w), x=(1, 4, 5, 5), w=(4, 4, 3, 3))
+    lowered = sl.relax_pipeline("adreno-740")(mod)["main"].script()
+    assert re.search(r"alloc_storage\(R.shape\(\[\d+\]\), [1-9]", lowered)
+
+
+def test_a_block_info_does_not_know_its_schedule():
+    """`schedule_of`."""
+    x = te.placeholder(SHAPE, name="x")
+    sch = s_tir.Schedule(prim_func(x, x + x))
+    (info,) = normalize_prim_func(sch)
+    assert not any(isinstance(value, s_tir.Schedule) for value in vars(info).values())
+    with pytest.raises(TypeError, match="sch"):
+        info.write_bufs()
+
+
+def test_tvm_is_the_version_that_needs_the_ffi_pin():
+    """The pin of apache-tvm-ffi. Later ones make this TVM segfault in `save_json`; try them with the next."""
+    assert tvm.__version__ == "0.27.0.post1"
