@@ -159,9 +159,8 @@ def _read(at: ir.TensorLoad, known: set[Var], changing: set[Buffer]) -> Expr:
     # Indexing a texel by a run-time lane would put it in private memory.
     # The lanes get names first, or each choice would become a branch with a read of its own.
     names = [tirx.Var("lane", dtype_of(at)) for _ in range(LANES)]
-    value = names[0]
-    for number in range(1, LANES):
-        value = tirx.Select(tirx.EQ(lane, tirx.const(number, dtype_of(lane))), names[number], value)
+    is_even, is_low = tirx.EQ(lane % 2, tirx.const(0, dtype_of(lane))), lane < 2
+    value = tirx.Select(is_low, tirx.Select(is_even, *names[:2]), tirx.Select(is_even, *names[2:]))
     for number, name in enumerate(names):
         value = tirx.Let(name, read(index(number)), value)
     return value

@@ -115,6 +115,21 @@ def test_symbolic_shapes(shape):
     check(func, lambda x: softmax(x, 1), shapes={"x": shape})
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_spare_work_items_store_nothing(symbolic):
+    """210 outputs leave the second work-group part empty, and a leading 1 wraps their indices around."""
+    size = [te.var(name, "int64") for name in "hw"] if symbolic else [13, 9]
+    x = te.placeholder((1, 6, *size), name="x")
+    y = topi.nn.pool2d(x, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), "max")
+
+    def reference(x):
+        padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
+        return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5))
+
+    model = check(prim_func(x, y), reference, shapes={"x": (1, 6, 13, 9)})
+    assert model.kernels[0].global_size[0] == 256
+
+
 @pytest.mark.parametrize("shape", [(1, 112 * 112, 4), (2, 112 * 112, 3)])
 def test_float16_sums_pass_65504(shape):
     x = te.placeholder(shape, "float16", "x")
@@ -372,6 +387,12 @@ def test_handwritten_functions(func):
 @pytest.mark.parametrize("scope", TEXTURE_SCOPES)
 def test_a_staged_texture_keeps_its_layout(scope):
     check(with_scopes(lanes_backwards, [scope, scope]), lambda x: x[..., ::-1])
+
+
+def test_a_reduction_keeps_its_texel_in_registers():
+    x = te.placeholder((3, 50, 5, 4), name="x")
+    model = check(prim_func(x, topi.sum(x, 2), scopes=[TEXTURE] * 2), lambda x: x.sum(2))
+    assert [kernel.global_size[0] for kernel in model.kernels] == [256]
 
 
 def test_a_texture_is_updated_in_place_by_many_work_items():

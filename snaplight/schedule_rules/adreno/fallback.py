@@ -97,8 +97,6 @@ def _schedule_block(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
         _schedule_block(sch, sch.decompose_reduction(block, sch.get_loops(block)[0]), threads)
     if not _is_parallel(sch, block):
         _bind_unchecked(sch, sch.add_unit_loop([*sch.get_loops(block), block][0]), "threadIdx.x")
-    elif sch.get(block).init is not None and len(statement.writes) == 1:
-        _reduce_in_registers(sch, block, threads)
     else:
         _spread(sch, block, threads)
 
@@ -160,21 +158,17 @@ def _thread_loop(var: Var, extent: Expr, body: tirx.Stmt, tag: str) -> tirx.For:
     return tirx.For(var, tirx.const(0, var.ty), extent, tirx.ForKind.THREAD_BINDING, body, thread)
 
 
-def _reduce_in_registers(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
-    """The copy moves, not the reduction: `compute_at` can leave bindings that TVM no longer finds affine."""
-    item = _spread(sch, block, threads)
-    _, summed, _ = _classify_loops(sch, block)
-    sch.reverse_compute_at(sch.cache_write(block, 0, "local"), item)
-    if summed:
-        sch.decompose_reduction(block, summed[0])
-
-
-def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> LoopRV:
-    """Bind the block's spatial loops to work-items, and return the innermost bound loop."""
+def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
+    """Bind the block's spatial loops to work-items."""
     spatial, summed, lanes = _classify_loops(sch, block)
     if spatial or summed:
         sch.reorder(*spatial, *summed, *lanes)
-    points = sch.fuse(*spatial) if spatial else sch.add_unit_loop([*summed, *lanes, block][0])
+    spatial = spatial or [sch.add_unit_loop([*summed, *lanes, block][0])]
+    in_registers = bool(summed) and _is_plain_reduction(get_sblockrealize(sch, block))
+    if in_registers:
+        # Before the split, which then guards both blocks. Afterwards TVM can lose the copy's guard.
+        sch.reverse_compute_at(sch.cache_write(block, 0, "local"), spatial[-1])
+    points = sch.fuse(*spatial)
     if isinstance(extent := sch.get(points).extent, tirx.IntImm):
         threads = max(1, min(threads, extent.value))
     group, item = sch.split(points, [None, threads])
@@ -184,7 +178,21 @@ def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> LoopRV:
     bind(item, "threadIdx.x")
     for loop in () if in_place else lanes:
         sch.vectorize(loop)
-    return item
+    if in_registers:
+        sch.decompose_reduction(block, summed[0])
+
+
+def _is_plain_reduction(realize: s_tir.SBlockRealize) -> bool:
+    """Whether its iterators are its loops and index its one output, so that a copy of that is exact."""
+    block = realize.block
+    if block.init is None or not isinstance(block.body, tirx.BufferStore):
+        return False
+    indices = [value for value in block.body.indices if not isinstance(value, tirx.IntImm)]
+    return (
+        is_constant(realize.predicate, 1)
+        and all(isinstance(value, tirx.Var | tirx.IntImm) for value in (*realize.iter_values, *indices))
+        and len(set(indices)) == len(indices)
+    )
 
 
 def _classify_loops(sch: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV], ...]:
