@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -15,6 +17,8 @@ from snaplight.analysis.expressions import (
     Var,
     analyzer_for,
     dtype_of,
+    is_call,
+    is_constant,
     loads,
     rewrite,
     simplify_indices,
@@ -34,6 +38,7 @@ class Slide:
     tap: Axis
     stride: int = 1
     dilation: int = 1
+    blank: tuple[int, int] = (0, 0)  # inputs at each end that are zero padding; counted only if not dilated
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,8 +134,22 @@ def _find_slide(data: Expr, pixel: Axis, summed: list[Axis]) -> Slide:
                 common = math.gcd(*(step.value for step in steps))
                 stride, dilation = (step.value // common for step in steps)
                 if _same_when_moved(data, {pixel.var: pixel.var + dilation}, {tap.var: tap.var + stride}):
-                    return Slide(pixel, tap, stride, dilation)
+                    return Slide(
+                        pixel, tap, stride, dilation, _blank(data, pixel, tap) if dilation == 1 else (0, 0)
+                    )
     return Slide(pixel, Axis.new("tap", 1))
+
+
+def _blank(data: Expr, pixel: Axis, tap: Axis) -> tuple[int, int]:
+    if not is_call(data, "if_then_else") or not is_constant(data.args[2], 0):
+        return 0, 0
+    analyzer, taps = Analyzer(), range(tap.extent)
+
+    def count(at: int, order: Iterable[int]) -> int:
+        tests = (analyzer.simplify(substitute(data.args[0], {pixel.var: at, tap.var: n})) for n in order)
+        return sum(1 for _ in itertools.takewhile(lambda test: is_constant(test, 0), tests))
+
+    return count(0, taps), count(pixel.extent - 1, reversed(taps))
 
 
 def _same_when_moved(data: Expr, one: dict[Var, Expr], other: dict[Var, Expr]) -> bool:

@@ -23,6 +23,7 @@ READS_IN_FLIGHT = 4  # a wave waits once for this many
 SCHEDULERS = 4  # a lone wave has only its own scheduler's share of the lanes
 BUFFER_ACCESSES = 8  # of 64 bits, a clock: half the texture path (ArchProbe, Adreno 640)
 LOCAL_ACCESSES = 16  # of 64 bits, a clock
+OVERLAP = 16  # the norm that combines the resources' times; with perfect overlap it would be infinite
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def estimate_microseconds(chip: Chip, work: Work, grid: Grid, dram_bytes: int) -
     dram = dram_bytes / chip.dram_gb_per_s / 1e3
     times = np.stack(np.broadcast_arrays(*(bound / chip.megahertz for bound in bounds), dram))
     # Resources never overlap perfectly, so of two plans with one bottleneck the leaner is better.
-    return LAUNCH_MICROSECONDS + (times**8).sum(axis=0) ** (1 / 8)
+    return LAUNCH_MICROSECONDS + (times**OVERLAP).sum(axis=0) ** (1 / OVERLAP)
 
 
 def _resident_waves(chip: Chip, work: Work, grid: Grid, wave: Count) -> Count:

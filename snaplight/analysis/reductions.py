@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
+import numpy as np
 from tvm import ir, tirx
 
 from snaplight.analysis.expressions import (
@@ -14,13 +16,15 @@ from snaplight.analysis.expressions import (
     cast,
     dtype_of,
     rewrite,
+    substitute,
     variables,
 )
 from snaplight.analysis.parsing import stages_of
-from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, vars_of
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, vars_of, volume
 from snaplight.analysis.widths import widen_floats, widened
 
 LANES = 4  # of a texel
+LONGEST_RUN = 32  # products that may be summed in float16 before the sum goes to float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +54,12 @@ def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
     params = set(func.params)
     inlined: dict[Buffer, Stage] = {}
     reductions, outputs = [], []
-    for stage in stages_of(func):
+    stages = stages_of(func)
+    last = max((n for n, stage in enumerate(stages) if stage.fold), default=-1)
+    for number, stage in enumerate(stages):
         stage = stage.inlining(inlined)
+        if number < last and _is_small_filter(stage):
+            stage = _written_out(stage)
         if len(stage.loads) > MOST_INLINED_LOADS:
             raise Declined("its expressions are too large to inline")
         if stage.fold:
@@ -78,6 +86,22 @@ def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
     if not axes or axes[-1].extent != LANES:
         axes = (*axes, Axis.new("lane", 1))
     return FusedReduction(func, axes, reduction.fold, reduction.value, total, tuple(finished))
+
+
+def _is_small_filter(stage: Stage) -> bool:
+    """A depthwise conv with few taps, which a later reduction can afford to compute as it reads."""
+    if not stage.fold or stage.fold.combine is not tirx.Add or not isinstance(stage.value, tirx.Mul):
+        return False
+    lanewise = bool(stage.axes) and all(
+        stage.axes[-1].var in variables(one) for one in (stage.value.a, stage.value.b)
+    )
+    return lanewise and volume(stage.fold.axes) <= LONGEST_RUN
+
+
+def _written_out(stage: Stage) -> Stage:
+    points = np.ndindex(*(axis.extent for axis in stage.reduce_axes))
+    terms = [substitute(stage.value, dict(zip(vars_of(stage.reduce_axes), at, strict=True))) for at in points]
+    return replace(stage, value=functools.reduce(tirx.Add, terms), fold=None)
 
 
 def _from_total(output: Stage, reduction: Stage, total: Var) -> Stage:

@@ -9,7 +9,8 @@ from tvm import ir, tirx
 
 from snaplight.analysis.expressions import Buffer, analyzer_for, dtype_of, shape_of, substitute, variables
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage, extents_of
+from snaplight.analysis.stages import Axis, Stage, extents_of, vars_of
+from snaplight.graph.layouts import Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +81,14 @@ def _groups_are_whole_texels(
         and analyzer.can_prove_equal(start % LANES, tirx.const(0, dtype_of(start)))
         and analyzer.can_prove_equal(start, substitute(start, {feature.var: texel}))
     )
+
+
+def weight_layout(at: ir.TensorLoad, contraction: Contraction) -> Layout:
+    """Fewer than four input channels are not padded to four: that would be a quarter more work for a stem."""
+    channel = contraction.channel if contraction.channel and contraction.channel.extent >= LANES else None
+    features, *channels = (
+        list(at.indices).index(axis.var) for axis in filter(None, (contraction.feature, channel))
+    )
+    spatial = set(vars_of(contraction.stage.axes))
+    batch = [n for n, position in enumerate(at.indices) if n != features and position in spatial]
+    return Layout.weight(shape_of(at.source), features, *channels, batch=batch)

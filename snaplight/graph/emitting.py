@@ -10,10 +10,11 @@ from tvm import ir, relax, tirx
 from tvm.target import Target
 from tvm_ffi import StructuralKey
 
-from snaplight.analysis.building import function_of
-from snaplight.analysis.expressions import Buffer, dtype_of, new_buffer, shape_of
+from snaplight.analysis.expressions import Buffer, dtype_of, shape_of
 from snaplight.analysis.reads import Reads, reads_in
 from snaplight.analysis.stages import vars_of
+from snaplight.graph.merging import DepthwiseMerger
+from snaplight.graph.options import Options
 from snaplight.graph.packing import PackedKernel
 from snaplight.targets import Limits
 from snaplight.texture.scopes import GLOBAL, TEXTURE_SCOPES
@@ -27,12 +28,13 @@ BOUNDARY = Storage(GLOBAL, "it leaves in the model's own layout")
 class Emitter:
     """Collects the functions of all a module's regions. Equal kernels share one."""
 
-    def __init__(self, mod: tvm.IRModule, target: Target) -> None:
+    def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
         self.functions: dict[ir.GlobalVar, tirx.PrimFunc] = {}
         self.devices = list(mod.global_infos.get("vdevice", [])) or [relax.VDevice(target, 0, GLOBAL)]
         self._texture_devices = {scope: relax.VDevice(target, 0, scope) for scope in TEXTURE_SCOPES}
         self.devices += self._texture_devices.values()
         self._limits = Limits.of(target)
+        self._merger = DepthwiseMerger(target, options.accumulate)
         self._known: dict[StructuralKey, ir.GlobalVar] = {}
         self._names = {var.name_hint for var in mod.get_global_vars()}
 
@@ -47,13 +49,10 @@ class Emitter:
         types = {buffer: self._type(buffer, chosen.scope) for buffer, chosen in storage.items()}
         values = dict(inputs) | {one: _constant(array, types[one]) for one, array in constants.items()}
         bindings: list[relax.Binding] = []
-        for kernel in kernels:
+        for kernel in self._merger.merge(kernels, {one: chosen.scope for one, chosen in storage.items()}):
             results = [stage.buffer for stage in kernel.outputs]
-            own = {stage.buffer for stage in kernel.stages}
-            arguments = list(
-                dict.fromkeys(one for stage in kernel.stages for one in stage.sources if one not in own)
-            )
-            arguments += [one for one in results if one in values]  # concats that an earlier kernel began
+            # A result that already has a value is a concat that an earlier kernel began.
+            arguments = kernel.sources + [one for one in results if one in values]
             params = list(dict.fromkeys(arguments + results))
             callee = self._function(kernel, params, storage)
             places = [arguments.index(one) if one in arguments else -1 for one in results]
@@ -83,19 +82,9 @@ class Emitter:
     def _function(
         self, kernel: PackedKernel, params: list[Buffer], storage: Mapping[Buffer, Storage]
     ) -> ir.GlobalVar:
-        results = {stage.buffer for stage in kernel.outputs}
-        scoped = {
-            one: new_buffer(
-                f"{'out' if one in results else 'in'}{n}", one.shape, dtype_of(one), storage[one].scope
-            )
-            for n, one in enumerate(params)
-        }
-        blocks = {"store": [stage.substituting(scoped) for stage in kernel.outputs]}
-        if kernel.reduction:
-            blocks = {"sum": [kernel.reduction.substituting(scoped)], **blocks}
         reason = storage[kernel.outputs[0].buffer].reason
-        func = function_of(list(scoped.values()), blocks)
-        key = StructuralKey(func.with_attr(CONVERTS, kernel.converts))
+        func = kernel.function(params, {one: storage[one].scope for one in params})
+        key = StructuralKey(func.with_attr(CONVERTS, kernel.kind == "conversion"))
         if key not in self._known:
             name = next(
                 name for n in range(len(self._names) + 1) if (name := f"{kernel.name}_{n}") not in self._names

@@ -7,8 +7,7 @@ Otherwise it floats, to be inlined into its readers, or it starts a kernel. A re
 from __future__ import annotations
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tvm import ir, tirx
 
@@ -26,31 +25,16 @@ from snaplight.analysis.expressions import (
 )
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Stage, extents_of, vars_of, volume
-from snaplight.graph.contractions import Contraction, find_contraction
+from snaplight.analysis.transforms import MOST_TEXELS
+from snaplight.graph.concats import find_concat, read_in_place
+from snaplight.graph.contractions import Contraction, find_contraction, weight_layout
+from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
-from snaplight.graph.movements import find_concat, is_movement, offset_from
+from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension
 from snaplight.graph.region import Region, like_buffer
 
 MOST_NODES = 1500  # in one inlined expression
 MOST_MEMBERS = 32  # of a kernel; OpenCL devices allow 64 written images or more
-
-
-@dataclass(eq=False)
-class Kernel:
-    """Its members share one iteration space, and hold no loads of each other."""
-
-    number: int
-    name: str  # of the operator that started it
-    layout: Layout
-    reduction: Stage | None = None
-    contraction: Contraction | None = None  # of the reduction, as it was before its operands were inlined
-    members: dict[Buffer, Stage] = field(default_factory=dict)
-
-    @property
-    def sources(self) -> list[Buffer]:
-        stages = [*filter(None, [self.reduction]), *self.members.values()]
-        own = {stage.buffer for stage in stages}
-        return list(dict.fromkeys(one for stage in stages for one in stage.sources if one not in own))
 
 
 def fuse(
@@ -60,6 +44,7 @@ def fuse(
     fuser = _Fuser(region, most_arguments, fuse_outputs)
     for stage in region.stages:
         fuser.add(stage)
+    read_in_place(fuser.kernels, fuser.fused_placements)
     needed, kernels = set(region.outputs), []
     for kernel in reversed(fuser.kernels):
         kernel.members = {buffer: stage for buffer, stage in kernel.members.items() if buffer in needed}
@@ -73,11 +58,15 @@ def fuse(
 class _Fuser:
     def __init__(self, region: Region, most_arguments: int, fuse_outputs: bool) -> None:
         self.region, self.most_arguments, self.fuse_outputs = region, most_arguments, fuse_outputs
-        self.readers = Counter(source for stage in region.stages for source in stage.sources)
+        self.readers: dict[Buffer, list[Stage]] = {}
+        for stage in region.stages:
+            for source in stage.sources:
+                self.readers.setdefault(source, []).append(stage)
         self.kernels: list[Kernel] = []
         self.home: dict[Buffer, Kernel] = {}  # the last kernel that writes each buffer
         self.floating: dict[Buffer, Stage] = {}
         self.concats: dict[Buffer, Layout] = {}
+        self.fused_placements: list[Stage] = []
         self.conversions: dict[tuple[Buffer, Layout], Buffer] = {}
 
     def layout_of(self, buffer: Buffer) -> Layout:
@@ -100,27 +89,41 @@ class _Fuser:
             self.floating[stage.buffer] = stage
         elif self._join(stage):
             pass
-        elif not must_store and self.readers[stage.buffer] == 1:
+        elif not must_store and len(self.readers[stage.buffer]) <= self._most_repeats(stage):
             self.floating[stage.buffer] = stage
         elif stage.buffer in self.concats:
             self._start(stage, Layout.activation(stage.shape, self.concats[stage.buffer].channels))
         else:
             self._start(stage)
 
+    def _most_repeats(self, stage: Stage) -> int:
+        """An operator's own temporary, such as a softmax's exponentials, is cheaper twice than stored."""
+        return 1 if stage.buffer in self.region.declared else 2
+
     def _add_concat(self, stage: Stage) -> bool:
         """Have each part written straight to its place, where that takes whole texels."""
         if not (concat := find_concat(stage)):
             return False
+        concat = concat.rejoining(self.floating)
         channels = next(
             (axis for axis in map(self._channels, concat.parts.values()) if axis is not None), None
         )
-        if channels == concat.axis and any(start % LANES for start in concat.parts):
-            if len(concat.parts) <= min(LANES, self.most_arguments - 1):
-                return False
-            channels = None  # a gather from so many parts costs more than a plain buffer
-        self.concats[stage.buffer] = Layout.activation(stage.shape, channels)
+        is_ragged = channels == concat.axis and any(start % LANES for start in concat.parts)
+        # A channel shuffle is a gather anyway, and can as well gather from the parts.
+        is_shuffled = channels == concat.axis and all(
+            len(one.axes) > len(stage.axes) and not one.fold for one in self.readers[stage.buffer]
+        )
+        if (is_ragged or is_shuffled) and len(stage.sources) <= min(MOST_CHOICES, self.most_arguments - 1):
+            return False
+        self.concats[stage.buffer] = layout = Layout.activation(stage.shape, None if is_ragged else channels)
         for placement in concat.placements(stage.buffer):
             self._add_pointwise(placement)
+            part = placement.value.source
+            is_fused = (
+                part in self.home and part not in self.concats and stage.buffer in self.home[part].members
+            )
+            if is_fused and layout.channels == concat.axis:
+                self.fused_placements.append(placement)
         return True
 
     def _add_reduction(self, stage: Stage) -> None:
@@ -137,6 +140,8 @@ class _Fuser:
             )
             stage = self._with_floating_inlined(replace(stage, value=value))
             layout = Layout.activation(stage.shape, self._inherited_channels(stage))
+            if volume(stage.reduce_axes) > MOST_TEXELS:  # a long sum may outgrow float16, and is small
+                self.region.declared.pop(stage.buffer, None)
         total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
         kernel = self._start(
             Stage.filling(stage.buffer, stage.axes, load(total.buffer, vars_of(stage.axes))), layout
@@ -196,7 +201,7 @@ class _Fuser:
 
     def _inherited_channels(self, stage: Stage) -> int | None:
         """The axis of `stage` that walks the lanes of the largest packed tensor that it reads."""
-        for at in sorted(stage.loads, key=lambda at: -volume_of(at.source)):
+        for at in sorted(stage.loads, key=lambda at: -math.prod(shape_of(at.source))):
             if (channels := self.layout_of(at.source).channels) is not None:
                 if shape_of(at.source) == stage.shape and stage.shape[channels] == 1:
                     return channels
@@ -209,7 +214,7 @@ class _Fuser:
         """`at` as reads of whole texels along `axis`. Moves, and perhaps one scale, are done as it is read."""
         if (producer := self.floating.get(at.source)) is None:
             return load(self._packed(at.source, axis), at.indices)
-        dimensions = [_texel_dimension(one, producer, axis) for one in producer.loads]
+        dimensions = [texel_dimension(one, producer, axis) for one in producer.loads]
         is_scaled = isinstance(producer.value, tirx.Mul) and may_scale
         is_scaled = is_scaled and all(
             isinstance(one, ir.TensorLoad) for one in (producer.value.a, producer.value.b)
@@ -240,40 +245,6 @@ class _Fuser:
             self.region.declared[copy] = self.region.declared.get(buffer, dtype_of(buffer))
             self._start(Stage.copy(buffer, copy).inlining(self.floating), layout)
         return self.conversions[buffer, layout]
-
-
-def weight_layout(at: ir.TensorLoad, contraction: Contraction) -> Layout:
-    """Fewer than four input channels are not padded to four: that would be a quarter more work for a stem."""
-    channel = contraction.channel if contraction.channel and contraction.channel.extent >= LANES else None
-    features, *channels = (
-        list(at.indices).index(axis.var) for axis in filter(None, (contraction.feature, channel))
-    )
-    spatial = set(vars_of(contraction.stage.axes))
-    batch = [n for n, position in enumerate(at.indices) if n != features and position in spatial]
-    return Layout.weight(shape_of(at.source), features, *channels, batch=batch)
-
-
-def volume_of(buffer: Buffer) -> int:
-    return math.prod(shape_of(buffer))
-
-
-def _texel_dimension(at: ir.TensorLoad, stage: Stage, axis: int) -> int | None:
-    """The dimension of `at` whose texels, padding lanes included, line up with this axis of `stage`."""
-    var, extent = stage.axes[axis].var, stage.axes[axis].extent
-    uses = [n for n, position in enumerate(at.indices) if var in variables(position)]
-    if extent == 1 and not uses and len(at.indices) == len(stage.axes) and shape_of(at.source)[axis] == 1:
-        return axis
-    if (
-        len(uses) != 1
-        or dtype_of(at) != "float32"
-        or (start := offset_from(at.indices[uses[0]], var)) is None
-    ):
-        return None
-    end, available = start + extent, shape_of(at.source)[uses[0]]
-    lines_up = (
-        start >= 0 and start % LANES == 0 and (end == available or (end < available and end % LANES == 0))
-    )
-    return uses[0] if lines_up else None
 
 
 def _is_too_large(stage: Stage) -> bool:

@@ -37,7 +37,7 @@ def form_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRM
 class _KernelFormer:
     def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
         self.mod, self.target, self.options, self.limits = mod, target, options, Limits.of(target)
-        self.emitter = Emitter(mod, target)
+        self.emitter = Emitter(mod, target, options)
         self.operators: dict[ir.GlobalVar, Operator | None] = {}
 
     def rewrite(self, func: relax.Function) -> relax.Function:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import ir, relax, te, tirx, topi
 from tvm.relax import op
 
+from snaplight.analysis.expressions import flatten, unflatten
 from snaplight.analysis.reductions import LANES
 
 Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
@@ -97,6 +98,68 @@ def _unpacked_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return convert(builder.emit(_conv(builder, builder.normalize(conv))), plain[2], given[2])
 
 
+def _transposed_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """A plain conv that computes each phase of the stride as channels of its own, then interleaves them.
+
+    The stock form spreads the input out with zeros, and multiplies by all of them.
+    """
+    (data, weight), attrs = call.args, call.attrs
+    shapes, strides = [_shape(one) for one in (data, weight, call)], [int(n) for n in attrs.strides]
+    is_plain = attrs.data_layout == attrs.out_layout and (attrs.data_layout[:2], attrs.kernel_layout[:2]) == (
+        "NC",
+        "IO",
+    )
+    if (
+        not (shapes[0] and shapes[1] and shapes[2] and is_plain)
+        or attrs.data_layout[2:] != attrs.kernel_layout[2:]
+    ):
+        return _stock(builder, call)
+    (_, channels, *sides), (_, features, *filters), groups = shapes[0], shapes[1], attrs.groups
+    dilations = [int(n) for n in attrs.dilation]
+    taps = [(n - 1) * d // s + 1 for n, d, s in zip(filters, dilations, strides, strict=True)]
+    phased = [groups, *strides, features]
+
+    def phase_weights(source: te.Tensor) -> te.Tensor:
+        def element(feature: ir.Expr, channel: ir.Expr, *at: ir.Expr) -> ir.Expr:
+            group, *phases, own = unflatten(feature, phased)
+            spots = [
+                (n - 1 - tap) * s + phase for n, tap, s, phase in zip(taps, at, strides, phases, strict=True)
+            ]
+            triples = list(zip(spots, dilations, filters, strict=True))
+            exists = tirx.all(*(tirx.all(spot % d == 0, spot // d < n) for spot, d, n in triples))
+            value = source[
+                (group * (channels // groups) + channel, own, *(spot // d for spot, d, _ in triples))
+            ]
+            return tirx.if_then_else(exists, value, tirx.const(0, source.dtype))
+
+        return te.compute(_extents([math.prod(phased), channels // groups, *taps]), lambda *at: element(*at))
+
+    def interleave(source: te.Tensor) -> te.Tensor:
+        def element(batch: ir.Expr, feature: ir.Expr, *at: ir.Expr) -> ir.Expr:
+            spots = [one + int(before) for one, before in zip(at, attrs.padding, strict=False)]
+            cells, phases = zip(
+                *((spot // s, spot % s) for spot, s in zip(spots, strides, strict=True)), strict=True
+            )
+            value = source[
+                (batch, flatten([feature // features, *phases, feature % features], phased), *cells)
+            ]
+            exists = tirx.all(*(cell < n + t - 1 for cell, n, t in zip(cells, sides, taps, strict=True)))
+            return tirx.if_then_else(exists, value, tirx.const(0, source.dtype))
+
+        return te.compute(_extents(shapes[2]), lambda *at: element(*at))
+
+    conv = getattr(op.nn, f"conv{len(strides)}d")
+    weight = builder.emit_te(phase_weights, weight, primfunc_name_hint="phase_weights")
+    phases = builder.emit(
+        conv(data, weight, padding=[n - 1 for n in taps] * 2, groups=groups, out_dtype=attrs.out_dtype)
+    )
+    return builder.call_te(interleave, phases, primfunc_name_hint="interleave")
+
+
+def _extents(shape: Sequence[int] | None) -> list[ir.Expr]:
+    return [tirx.const(extent, "int64") for extent in shape or ()]
+
+
 def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form has loop bounds that differ from pixel to pixel. This one masks the longest window."""
     layout, shape, pooled = call.attrs.layout, _shape(call.args[0]), _shape(call)
@@ -122,7 +185,7 @@ def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
             count: ir.Expr = math.prod(end - start for start, end in (window(at[n], n) for n in axes))
             return tirx.div(sums[at], count.astype(source.dtype))
 
-        sums = te.compute([tirx.const(n, "int64") for n in pooled], total)
+        sums = te.compute(_extents(pooled), total)
         return te.compute(sums.shape, mean)
 
     return builder.call_te(compute, call.args[0], primfunc_name_hint="adaptive_avg_pool")
@@ -130,5 +193,6 @@ def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 LEGALIZATIONS: dict[str, Legalization] = {
     **{f"relax.nn.conv{rank}d": _conv for rank in (1, 2, 3)},
+    **{f"relax.nn.conv{rank}d_transpose": _transposed_conv for rank in (1, 2, 3)},
     **{f"relax.nn.adaptive_avg_pool{rank}d": _adaptive_average for rank in (1, 2, 3)},
 }

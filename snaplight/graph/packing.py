@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from tvm import ir, tirx
 from tvm.sym import Analyzer
 
+from snaplight.analysis.building import function_of
 from snaplight.analysis.expressions import (
     COMPARISONS,
     Buffer,
@@ -29,10 +31,13 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, extents_of, vars_of
 from snaplight.analysis.widths import FLOAT16_MAX
-from snaplight.graph.fusion import Kernel, weight_layout
+from snaplight.graph.contractions import weight_layout
+from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
 from snaplight.graph.options import Options
 from snaplight.graph.region import Region
+
+Kind = Literal["conversion", "depthwise", "pointwise", "other"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,28 @@ class PackedKernel:
     name: str
     reduction: Stage | None
     outputs: tuple[Stage, ...]
-    converts: bool  # it only copies a model input or output to another layout
+    kind: Kind
+    prologue: tuple[Stage, ...] = ()  # stages of another kernel, whose result is not stored
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return (self.reduction, *self.outputs) if self.reduction else self.outputs
+        return (*self.prologue, *filter(None, [self.reduction]), *self.outputs)
+
+    @property
+    def sources(self) -> list[Buffer]:
+        own = {stage.buffer for stage in self.stages}
+        return list(dict.fromkeys(one for stage in self.stages for one in stage.sources if one not in own))
+
+    def function(self, params: Sequence[Buffer], scopes: Mapping[Buffer, str]) -> tirx.PrimFunc:
+        """Its parameters are numbered, so that no name of the model's reaches the generated code."""
+        results = {stage.buffer for stage in self.outputs}
+        scoped = {
+            one: new_buffer(f"{'out' if one in results else 'in'}{n}", one.shape, dtype_of(one), scopes[one])
+            for n, one in enumerate(params)
+        }
+        stages = [stage.substituting(scoped) for stage in self.stages]
+        blocks = {f"stage{n}": [stage] for n, stage in enumerate(stages[: -len(results)])}
+        return function_of(list(scoped.values()), blocks | {"store": stages[-len(results) :]})
 
 
 class Packer:
@@ -71,11 +93,24 @@ class Packer:
         outputs = tuple(
             self._output(kernel, stage, axes, point, reduction) for stage in kernel.members.values()
         )
-        first = next(iter(kernel.members.values()))
-        boundary = {*self._region.inputs, *self._region.outputs}
-        converts = not reduction and isinstance(first.value, ir.TensorLoad) and len(outputs) == 1
-        converts = converts and not boundary.isdisjoint((first.buffer, *first.sources))
-        return PackedKernel(kernel.name, reduction, outputs, converts)
+        return PackedKernel(kernel.name, reduction, outputs, self._kind(kernel))
+
+    def _kind(self, kernel: Kernel) -> Kind:
+        """A conversion only copies a model input or output to another layout."""
+        if contraction := kernel.contraction:
+            return (
+                "depthwise"
+                if not contraction.channel
+                else "pointwise"
+                if contraction.is_pointwise
+                else "other"
+            )
+        first, *others = kernel.members.values()
+        is_copy = not kernel.reduction and not others and isinstance(first.value, ir.TensorLoad)
+        at_edge = first.buffer in self._region.outputs or any(
+            one in self._region.inputs for one in first.sources
+        )
+        return "conversion" if is_copy and at_edge else "other"
 
     def _reduction(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
         assert stage.fold

@@ -70,7 +70,6 @@ def lowering_passes() -> Pass:
             loop.StmtSimplify(),
             loop.RemoveNoOp(),
             block.RewriteUnsafeSelect(),
-            loop.CommonSubexprElim(),
             loop.VerifyMemory(),
             loop.AnnotateEntryFunc(),
             block.ThreadSync("shared"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import s_tir, tirx
 from tvm.target import Target
@@ -72,33 +72,44 @@ class _TiledConv:
         columns = _Window.of(conv.columns, tiles, tile.column_taps)
 
         first, *others = conv.channels
-        step = Axis.new("step", first.extent // (plan.group.splits * tile.channels))
         channel = Axis.new("channel", tile.channels)
+        step = Axis.new("step", -(-first.extent // (plan.group.splits * tile.channels)))
         self.steps = (*others, step, rows.looped, columns.looped)
         unrolled = (channel, rows.unrolled, columns.unrolled)
-        start = tiles.hold(tiles.split.var * (step.extent * tile.channels)) if plan.group.splits > 1 else 0
-        channels = {first.var: start + step.var * tile.channels + channel.var}
+        share = step.extent * tile.channels
+        number = (
+            (tiles.hold(tiles.split.var * share) if plan.group.splits > 1 else 0)
+            + step.var * tile.channels
+            + channel.var
+        )
+
+        # A share that runs past the last channel reads that channel again, with weights of zero.
+        overruns = share * plan.group.splits > first.extent
+        inputs = {first.var: tirx.min(number, first.extent - 1) if overruns else number}
+        data = substitute(conv.data, inputs | tiles.position() | rows.inputs | columns.inputs)
+        taps = {first.var: number, conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
+        weight = substitute(conv.weight, taps | tiles.position(conv.slices))
+        if overruns:
+            weight = tirx.if_then_else(number < first.extent, weight, tirx.const(0, dtype_of(weight)))
 
         lanes = [axis for axis in (conv.part, lane) if axis.var in variables(conv.data)]
-        inputs = channels | tiles.position() | rows.inputs | columns.inputs
-        window_axes = [*self.steps, channel, rows.slot, columns.slot, *lanes]
-        window = tiles.stage("window", window_axes, substitute(conv.data, inputs))
-        taps = (
-            channels
-            | tiles.position(conv.slices)
-            | {conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
+        window = tiles.stage("window", [*self.steps, channel, rows.slot, columns.slot, *lanes], data)
+        weights = tiles.stage(
+            "weights", [*self.steps, *unrolled, conv.part, tiles.offsets[conv.slices], lane], weight
         )
-        weight_axes = [*self.steps, *unrolled, conv.part, tiles.offsets[conv.slices], lane]
-        weights = tiles.stage("weights", weight_axes, substitute(conv.weight, taps))
         self.stages: dict[str, Stage] = {"window": window, "weights": weights}
 
         term = read(window, {rows.slot: rows.slot_read, columns.slot: columns.slot_read}) * read(weights)
         summed = (*self.steps, *unrolled, conv.part)
-        if (depth := problem.run_depth(tile.channels, tile.row_taps, tile.column_taps)) >= 0:
+        in_run: tuple[Axis, ...] = ()
+        if (depth := problem.run_depth(*tile.step)) >= 0:
             summed, in_run = summed[: -1 - depth], summed[-1 - depth :]
-            self.stages["run"] = run = tiles.stage("run", [*summed, *tiles.outputs], term, _sum(in_run, term))
-            term = cast(read(run), problem.sum_dtype)
-        self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, _sum(summed, term))
+        name, axes = ("run", [*summed, *tiles.outputs]) if in_run else ("sum", list(tiles.outputs))
+        products = tiles.stage(name, axes, term, _sum(in_run or summed, term))
+        self.stages[name] = replace(products, condition=columns.is_not_blank)
+        if in_run:
+            term = cast(read(products), problem.sum_dtype)
+            self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, _sum(summed, term))
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ class _Window:
     slot: Axis  # a place in the window
     slot_read: Expr  # the place that an output's tap reads
     inputs: dict[Var, Expr]  # a pixel and a tap that read the input at `slot`
+    is_not_blank: Expr | None  # false for a product that is known to be with padding
 
     @property
     def tap(self) -> Expr:
@@ -126,7 +138,9 @@ class _Window:
             slot_read = offset.var * slide.stride + unrolled.var * slide.dilation
             pixel, tap = (0, slot.var) if slide.dilation == 1 else (slot.var, 0)
         inputs = {slide.pixel.var: origin + pixel, slide.tap.var: looped.var + tap}
-        return cls(looped, unrolled, slot, slot_read, inputs)
+        (before, after), skips = slide.blank, Travel.of(slide).skips(offset.extent, taps)
+        is_not_blank = tirx.all(before <= slot_read, slot_read < slot.extent - after) if skips else None
+        return cls(looped, unrolled, slot, slot_read, inputs, is_not_blank)
 
 
 def _sum(axes: Sequence[Axis], term: Expr) -> Fold:

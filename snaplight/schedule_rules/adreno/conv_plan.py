@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,16 @@ from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Count, Grid, Work, es
 from snaplight.analysis.reductions import LANES
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem
 from snaplight.schedule_rules.adreno.tiles import WorkGroup
+from snaplight.schedule_rules.adreno.traffic import Traffic
 from snaplight.targets import Chip, Limits
 
 MOST_ROWS, MOST_COLUMNS, MOST_SLICES = 8, 16, 8  # of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
 MOST_SPLITS = 32
+UNEVEN_SPLITS = (2, 4, 8, 16)
 GROUP_SIZES = (WAVE, 2 * WAVE, 4 * WAVE)
 MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
-MOST_REGISTERS = 41  # of 48, leaving the compiler some room
+MOST_REGISTERS = 40  # of 48, leaving the compiler some room
 MOST_HALF_TEXELS = 44  # of 48: float16 values can only live in the first 24 registers
 RANKED = 128  # plans that are kept
 # Instructions besides the multiplies, as Mesa emits them:
@@ -108,25 +110,29 @@ def _sides(extent: int, most: int) -> list[int]:
 
 
 def _work_groups(problem: ConvProblem, limits: Limits) -> list[WorkGroup]:
+    """A split that does not divide the channels runs past the weights' end, which only a border makes free."""
+    uneven = UNEVEN_SPLITS if not problem.weight.buffer_words else ()
     return [
         WorkGroup(size // splits, splits, in_rounds)
         for size in sorted({min(size, limits.threads) for size in GROUP_SIZES})
-        for splits in range(1, min(size, MOST_SPLITS) + 1)
-        if problem.channels % splits == 0
+        for splits in range(1, min(size, MOST_SPLITS, problem.channels) + 1)
+        if problem.channels % splits == 0 or splits in uneven
         for in_rounds in (False, True)[: 1 + (splits > 1)]
     ]
 
 
-def _window(problem: ConvProblem, tile: Tile) -> Count:
-    """The input texels that a step reads for each channel."""
-    return problem.rows.window(tile.rows, tile.row_taps) * problem.columns.window(
-        tile.columns, tile.column_taps
-    )
+def _window(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
+    """For each channel of a step: the data texels that it uses, and the texels that it reads to get them."""
+    rows = problem.rows.window(tile.rows, tile.row_taps)
+    columns = problem.columns.window(tile.columns, tile.column_taps)
+    columns -= problem.columns.skips(tile.columns, tile.column_taps) * sum(problem.columns.blank)
+    down, across = problem.filter
+    return rows * columns, down.window(rows, down.taps) * across.window(columns, across.taps)
 
 
 def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
     """The most float16 and float32 texels that a work-item holds at once."""
-    operands = tile.channels * _window(problem, tile) + LANES
+    operands = tile.channels * (_window(problem, tile)[1] + problem.once_a_channel.reads) + LANES
     if problem.product_dtype == "float32":
         return 0 * operands, operands + tile.outputs
     if problem.sum_dtype == "float32":
@@ -137,13 +143,10 @@ def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
 def _registers(problem: ConvProblem, tile: Tile) -> Count:
     """Each column of the window, and each weight of a step, also holds a coordinate."""
     halves, fulls = _live_texels(problem, tile)
-    coordinates = 1 + 0.4 * tile.columns + math.prod(tile.step) * problem.part / LANES
-    return halves / 2 + fulls + coordinates
+    return halves / 2 + fulls + 0.5 + 0.3 * tile.columns + math.prod(tile.step) * problem.part / LANES
 
 
-def _microseconds(
-    problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip, limits: Limits
-) -> np.ndarray:
+def _microseconds(problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip, limits: Limits) -> Count:
     """Infinite for a plan that breaks a limit."""
     extents = (problem.rows.pixels, problem.columns.pixels, problem.slices)
     tiles = problem.batch * math.prod(np.ceil(n / side) for n, side in zip(extents, tile[:3], strict=True))
@@ -152,44 +155,44 @@ def _microseconds(
     pool_bytes = (group.splits > 1) * threads * texel_bytes * tile.outputs / rounds
     grid = Grid(np.ceil(tiles / group.tiles), threads, pool_bytes)
     times = estimate_microseconds(chip, _work(problem, tile, group.splits, rounds), grid, problem.dram_bytes)
-    fits = (pool_bytes <= limits.local_bytes) & (problem.channels % (group.splits * tile.channels) == 0)
-    return np.where(fits & ((rounds > 1) == group.in_rounds), times, np.inf)
+    fits = (pool_bytes <= limits.local_bytes) & ((rounds > 1) == group.in_rounds)
+    if problem.weight.buffer_words:
+        fits &= problem.channels % (group.splits * tile.channels) == 0
+    return np.where(fits, times, np.inf)
+
+
+def _step_traffic(problem: ConvProblem, tile: Tile) -> Traffic:
+    used, fetched = _window(problem, tile)
+    data = problem.data * (fetched / math.prod(axis.taps for axis in problem.filter))
+    data = replace(data, operations=problem.data.operations * used) + problem.once_a_channel
+    return data * tile.channels + problem.weight * (math.prod(tile.step) * problem.part * tile.slices)
 
 
 def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Work:
-    data, weight, epilogue = problem.data, problem.weight, problem.epilogue
-    taps = problem.repeats * problem.channels * problem.rows.taps * problem.columns.taps / splits
-    steps, depth = taps / math.prod(tile.step), problem.run_depth(*tile.step)
-    inputs, weights = steps * tile.channels * _window(problem, tile), taps * problem.part * tile.slices
-    multiplies = taps * problem.part * tile.outputs * LANES
+    looped_taps = problem.rows.taps * problem.columns.taps / (tile.row_taps * tile.column_taps)
+    steps = problem.repeats * looped_taps * np.ceil(problem.channels / (splits * tile.channels))
+    depth = problem.run_depth(*tile.step)
     runs = 0 if depth < 0 else steps * math.prod(tile.step[: len(tile.step) - depth])
     stored = tile.outputs / splits
     finished = rounds * np.ceil(stored / rounds)  # a wave pays for its idle items too
     pooled = (splits > 1) * finished * splits
-    reads = inputs * data.reads + weights * weight.reads
-    other = (
-        READ_OPERATIONS * reads
-        + inputs * data.operations
-        + (runs * tile.outputs + pooled) * LANES * 2  # a conversion and an add
-        + finished * (epilogue.operations + STORE_OPERATIONS)
-        + steps * STEP_OPERATIONS
-        + START_OPERATIONS
-    )
-    pooling_registers = (tile.outputs + splits) * np.dtype(problem.sum_dtype).itemsize / 4 + 3
-    is_half = problem.product_dtype == "float16"
+    loop, epilogue = _step_traffic(problem, tile) * steps, problem.epilogue
+
+    skipped = problem.columns.skips(tile.columns, tile.column_taps) * problem.columns.blank_share
+    multiplies = steps * math.prod(tile.step) * problem.part * tile.outputs * LANES * (1 - skipped)
+    other = loop.operations + loop.reads * READ_OPERATIONS + steps * STEP_OPERATIONS + START_OPERATIONS
+    other += (runs * tile.outputs + pooled) * LANES * 2  # a conversion and an add
+    other += finished * (epilogue.operations + STORE_OPERATIONS)
+    is_half, sum_words = problem.product_dtype == "float16", np.dtype(problem.sum_dtype).itemsize / 2
     return Work(
         half_operations=multiplies * is_half,
         full_operations=other + multiplies * (not is_half),
-        texture_words=inputs * data.texture_words
-        + weights * weight.texture_words
-        + stored * epilogue.texture_words,
-        buffer_words=inputs * data.buffer_words
-        + weights * weight.buffer_words
-        + stored * (epilogue.buffer_words + problem.store_words),
-        local_words=((splits > 1) * tile.outputs + pooled) * (1 if problem.sum_dtype == "float16" else 2),
-        read_waits=np.maximum(steps, reads / READS_IN_FLIGHT)
+        texture_words=loop.texture_words + stored * epilogue.texture_words,
+        buffer_words=loop.buffer_words + stored * (epilogue.buffer_words + problem.store_words),
+        local_words=((splits > 1) * tile.outputs + pooled) * sum_words,
+        read_waits=np.maximum(steps, loop.reads / READS_IN_FLIGHT)
         + 1
         + finished * epilogue.reads / READS_IN_FLIGHT,
         local_waits=(splits > 1) * 2 * rounds + pooled / READS_IN_FLIGHT,
-        registers=np.maximum(_registers(problem, tile), pooling_registers),
+        registers=np.maximum(_registers(problem, tile), (tile.outputs + splits) * sum_words / 2 + 2),
     )

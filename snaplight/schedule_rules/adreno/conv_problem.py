@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from tvm import tirx
+from tvm.sym import Analyzer, detect_linear_equation
 
 from snaplight.analysis.convolutions import Convolution, Slide
 from snaplight.analysis.cost import Count
-from snaplight.analysis.expressions import dtype_of, variables
-from snaplight.analysis.reductions import LANES
+from snaplight.analysis.expressions import Expr, dtype_of, loads, variables
+from snaplight.analysis.reductions import LANES, LONGEST_RUN
 from snaplight.analysis.stages import volume
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, Traffic, store_words, traffic_of
 
-SHORTEST_RUN, LONGEST_RUN = 12, 32  # products summed in float16 before they are added in float32
+SHORTEST_RUN = 12  # products in a float16 run, so that adding it in float32 is a small share of the work
 
 
 class Travel(NamedTuple):
@@ -24,15 +27,30 @@ class Travel(NamedTuple):
     taps: int
     stride: int
     dilation: int
+    blank: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, slide: Slide) -> Travel:
-        return cls(slide.pixel.extent, slide.tap.extent, slide.stride, slide.dilation)
+        return cls(slide.pixel.extent, slide.tap.extent, slide.stride, slide.dilation, slide.blank)
+
+    def skips(self, tile: Count, taps: int) -> Count:
+        """Whether a step spans the axis, so that its products with padding are known, and can be left out."""
+        return (tile == self.pixels) & (taps == self.taps) & (self.stride < taps) & any(self.blank)
+
+    @property
+    def blank_share(self) -> float:
+        blank = sum(
+            max(0, n - pixel * self.stride) for n in self.blank for pixel in range(min(n, self.pixels))
+        )
+        return blank / (self.pixels * self.taps)
 
     def window(self, tile: Count, taps: int) -> Count:
         """How many inputs a tile reads along this axis for `taps` taps."""
         span = (tile - 1) * self.stride + (taps - 1) * self.dilation + 1
         return np.minimum(span, tile * taps) if 1 in (self.stride, self.dilation) else tile * taps
+
+
+NO_TRAFFIC, NO_FILTER = Traffic(), (Travel(1, 1, 1, 1),) * 2
 
 
 @dataclass(frozen=True)
@@ -53,11 +71,15 @@ class ConvProblem:
     epilogue: Traffic
     store_words: float
     dram_bytes: int
+    once_a_channel: Traffic = NO_TRAFFIC  # the part of the data that is the same for every pixel
+    filter: tuple[Travel, Travel] = NO_FILTER  # of a depthwise conv that computes the data as it is read
 
     @classmethod
     def of(cls, conv: Convolution, accumulate: str) -> ConvProblem:
         reduction, lane, product = conv.reduction, conv.reduction.lane, dtype_of(conv.data)
         pixels = {conv.rows.pixel.var, conv.columns.pixel.var} & variables(conv.data) or None
+        lanes = [conv.part, lane] if conv.is_depthwise else [conv.part]
+        data = traffic_of([conv.data], lanes, pixels)
         return cls(
             batch=volume(conv.batch),
             slices=conv.slices.extent,
@@ -70,11 +92,13 @@ class ConvProblem:
             depthwise=conv.is_depthwise,
             product_dtype=product,
             sum_dtype=accumulate if product == "float16" else product,
-            data=traffic_of([conv.data], [conv.part, lane] if conv.is_depthwise else [conv.part], pixels),
+            data=data,
             weight=traffic_of([conv.weight], [lane]),
             epilogue=traffic_of([output.value for output in reduction.outputs], [lane], pixels),
             store_words=store_words(reduction.outputs, lane),
             dram_bytes=reduction.dram_bytes,
+            once_a_channel=traffic_of([conv.data], lanes) + data * -1,
+            filter=(_filter(conv.data, conv.rows), _filter(conv.data, conv.columns)),
         )
 
     @classmethod
@@ -108,3 +132,22 @@ class ConvProblem:
                 return depth
             products *= extent
         return len(step)
+
+
+def _filter(data: Expr, slide: Slide) -> Travel:
+    """The distinct places along one axis that a single value of `data` reads, as the taps of a filter."""
+    pixel, analyzer = slide.pixel.var, Analyzer()
+    positions = [position for at in loads(data) for position in at.indices if pixel in variables(position)]
+    lines = [
+        list(map(analyzer.simplify, detect_linear_equation(position, [pixel]))) for position in positions
+    ]
+    if (
+        len(lines) < 2
+        or not all(lines)
+        or not all(isinstance(one, tirx.IntImm) for line in lines for one in line)
+    ):
+        return Travel(1, 1, 1, 1)
+    offsets = sorted({offset.value for _, offset in lines})
+    return Travel(
+        1, len(offsets), max(1, lines[0][0].value), max(1, math.gcd(*(n - offsets[0] for n in offsets)))
+    )

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 from tvm_ffi import StructuralKey
 
-from snaplight.analysis.expressions import ARITHMETIC, Expr, Var, find, loads, rewrite, variables
+from snaplight.analysis.cost import Count
+from snaplight.analysis.expressions import ARITHMETIC, Expr, Var, dtype_of, find, loads, rewrite, variables
 from snaplight.analysis.stages import Axis, Stage, volume
 from snaplight.texture.border import drop_border_guards
 from snaplight.texture.scopes import is_texture
@@ -20,10 +21,20 @@ WORD_BYTES = 8
 class Traffic:
     """For one texel's worth of values. A word is 64 bits, and a smaller access costs as much as one."""
 
-    reads: int = 0
+    reads: float = 0
     texture_words: float = 0
     buffer_words: float = 0
-    operations: int = 0
+    operations: float = 0
+
+    def __add__(self, other: Traffic) -> Traffic:
+        return Traffic(*(mine + theirs for mine, theirs in zip(self._counts, other._counts, strict=True)))
+
+    def __mul__(self, times: Count) -> Traffic:
+        return Traffic(*(count * times for count in self._counts))
+
+    @property
+    def _counts(self) -> tuple[Count, ...]:
+        return self.reads, self.texture_words, self.buffer_words, self.operations
 
 
 def traffic_of(
@@ -41,7 +52,14 @@ def traffic_of(
             buffer_words += 0 if at.source in textures else words
     without_indices = rewrite(values, ir.TensorLoad, lambda at: tirx.Var("value", at.ty))
     steps = find(without_indices, (*ARITHMETIC, tirx.Cast, tirx.Select, ir.Call))
-    return Traffic(reads, texture_words, buffer_words, len(steps) * volume(lanes))
+    return Traffic(reads, texture_words, buffer_words, sum(map(_operations, steps)) * volume(lanes))
+
+
+def _operations(step: Expr) -> float:
+    """In float32 instructions. An add comes free with its multiply."""
+    if isinstance(step, tirx.Add) and isinstance(step.b, tirx.Mul):
+        return 0
+    return 0.5 if dtype_of(step) == "float16" and not isinstance(step, tirx.Cast) else 1
 
 
 def store_words(stores: Sequence[Stage], lane: Axis) -> float:

@@ -1,0 +1,28 @@
+"""A group of stages that becomes one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from snaplight.analysis.expressions import Buffer
+from snaplight.analysis.stages import Stage
+from snaplight.graph.contractions import Contraction
+from snaplight.graph.layouts import Layout
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Its members share one iteration space, and hold no loads of each other."""
+
+    number: int
+    name: str  # of the operator that started it
+    layout: Layout
+    reduction: Stage | None = None
+    contraction: Contraction | None = None  # of the reduction, as it was before its operands were inlined
+    members: dict[Buffer, Stage] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> list[Buffer]:
+        stages = [*filter(None, [self.reduction]), *self.members.values()]
+        own = {stage.buffer for stage in stages}
+        return list(dict.fromkeys(one for stage in stages for one in stage.sources if one not in own))
