@@ -23,7 +23,7 @@ READS_IN_FLIGHT = 4  # a wave waits once for this many
 SCHEDULERS = 4  # a lone wave has only its own scheduler's share of the lanes
 BUFFER_ACCESSES = 8  # of 64 bits, a clock: half the texture path (ArchProbe, Adreno 640)
 LOCAL_ACCESSES = 16  # of 64 bits, a clock
-OVERLAP = 16  # the norm that combines the resources' times; with perfect overlap it would be infinite
+OVERLAP = 32  # the norm that combines the resources' times; with perfect overlap it would be infinite
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
         if stage.buffer in params:
             outputs.append(Stage.copy(stage.buffer, stage.buffer) if stage.fold else stage)
     if len(reductions) != 1:
-        raise Declined(f"it has {len(reductions) or 'no'} reductions, not one")
+        raise Declined("it has several reductions" if reductions else "it has no reduction")
     (reduction,) = reductions
     assert reduction.fold
     if not reduction.fills_buffer:

@@ -8,7 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.accesses import overwritten_params, written_params
+from snaplight.analysis.accesses import buffers_of, overwritten_params, written_params
 from snaplight.analysis.expressions import (
     dtype_of,
     find,
@@ -29,7 +29,8 @@ from snaplight.runtime.plan import LaunchPlan
 from snaplight.schedule_rules import adreno_rules
 from snaplight.schedule_rules.base import needs_schedule
 from snaplight.targets import Limits
-from snaplight.texture.scopes import GLOBAL
+from snaplight.texture.flat import Sheet
+from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.storage import Tensor, choose_storage
 
 
@@ -42,14 +43,15 @@ class Compiled:
 def compile_source(
     source: Source, shapes: Shapes, target: Target, options: Options, progress: Progress | None
 ) -> Compiled:
-    builder = PlanBuilder(target, adreno_rules(options.accumulate))
+    rules = adreno_rules(options.accumulate)
     try:
         if isinstance(source, PrimFuncSource):
+            builder = PlanBuilder(target, rules)
             plan = _plan_function(builder, source, shapes, target, options)
         else:
-            inputs, outputs = call_main(
-                builder, to_kernels(source.with_shapes(shapes), target, options), progress
-            )
+            mod = to_kernels(source.with_shapes(shapes), target, options)
+            builder = PlanBuilder(target, rules, flat=_can_be_flat(mod, Limits.of(target).image_side))
+            inputs, outputs = call_main(builder, mod, progress)
             names = source.outputs or [f"output{n}" for n in range(len(outputs))]
             plan = builder.finish(
                 list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
@@ -59,6 +61,17 @@ def compile_source(
     except (tvm.error.InternalError, s_tir.ScheduleError, ValueError) as error:
         raise ModelError(f"TVM could not compile the model: {first_line(error)}") from error
     return Compiled(plan, tuple(builder.reports))
+
+
+def _can_be_flat(mod: tvm.IRModule, side: int) -> bool:
+    """Textures that a user's own function declares stay the arrays that it asked for."""
+    functions = (func for func in mod.functions.values() if isinstance(func, tirx.PrimFunc))
+    return all(
+        STORAGE_REASON in func.attrs and Sheet.of(buffer, side).height <= side
+        for func in functions
+        for buffer in buffers_of(func)
+        if is_texture(buffer.scope())
+    )
 
 
 def _plan_function(

@@ -16,12 +16,13 @@ from snaplight.analysis.expressions import is_call, shape_of
 from snaplight.errors import ModelError
 from snaplight.graph.emitting import CONVERTS, STORAGE_REASON
 from snaplight.graph.lowered import LoweredFunction, lower
-from snaplight.graph.memory import share_memory
 from snaplight.graph.region import array_of, tensor_dtype
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.sources import with_values
 from snaplight.runtime import plan
 from snaplight.schedule_rules.base import Decision, Rule, decide
+from snaplight.targets import Limits
+from snaplight.texture.flat import Sheet
 from snaplight.texture.scopes import image_extents, is_texture
 
 Progress = Callable[[int, int], None]
@@ -45,8 +46,8 @@ class _Callee:
 class PlanBuilder:
     """Each function is scheduled and lowered once, however often it is called."""
 
-    def __init__(self, target: Target, rules: Sequence[Rule]) -> None:
-        self._target, self._rules = target, rules
+    def __init__(self, target: Target, rules: Sequence[Rule], flat: bool = False) -> None:
+        self._target, self._rules, self._flat = target, rules, flat
         self._callees: dict[tuple[str, tuple[int, ...]], _Callee] = {}
         self._memories: list[plan.Memory] = []
         self._claimed: set[int] = set()  # memories whose kind a kernel has fixed
@@ -65,9 +66,19 @@ class PlanBuilder:
     def call(self, name: str, func: tirx.PrimFunc, arguments: Sequence[Tensor | int | float]) -> None:
         callee = self._callee(name, func, arguments)
         memories = [argument.memory for argument in arguments if isinstance(argument, Tensor)]
-        for number, wanted in zip(memories, callee.lowered.memories, strict=False):
+        for number, param, wanted in zip(
+            memories, callee.decision.func.params, callee.lowered.memories, strict=False
+        ):
             if number in self._claimed and self._memories[number] != wanted:
                 raise ModelError(f"{name} takes a tensor in another scope than the one that it is stored in")
+            if (
+                self._flat
+                and is_texture(param.scope())
+                and number in self._constants
+                and number not in self._claimed
+            ):
+                sheet = Sheet.of(param, Limits.of(self._target).image_side)
+                self._constants[number] = sheet.arrange(self._constants[number])
             self._memories[number] = wanted
             self._claimed.add(number)
         for scratch in callee.lowered.memories[len(memories) :]:
@@ -88,7 +99,7 @@ class PlanBuilder:
             for side in (inputs, outputs)
         ]
         kernels, memories, launches = tuple(self._kernels), tuple(self._memories), tuple(self._launches)
-        return share_memory(plan.LaunchPlan(kernels, memories, self._constants, ports[0], ports[1], launches))
+        return plan.LaunchPlan(kernels, memories, self._constants, ports[0], ports[1], launches)
 
     def _callee(self, name: str, func: tirx.PrimFunc, arguments: Sequence[Tensor | int | float]) -> _Callee:
         values: dict[ir.Var, Any] = {}
@@ -102,7 +113,7 @@ class PlanBuilder:
         key = (name, tuple(values.values()))
         if key not in self._callees:
             decision = decide(with_values(func, values), self._rules, self._target)
-            lowered = lower(name, decision.func, self._target)
+            lowered = lower(name, decision.func, self._target, self._flat)
             self._callees[key] = _Callee(decision, lowered, len(self._kernels))
             self._kernels += lowered.kernels
         return self._callees[key]

@@ -15,7 +15,9 @@ from snaplight.analysis.expressions import Buffer, bytes_of, dtype_of, find, is_
 from snaplight.analysis.parsing import statements
 from snaplight.errors import LoweringError
 from snaplight.runtime import plan
+from snaplight.targets import Limits
 from snaplight.texture.allocation import allocates_texture
+from snaplight.texture.flat import FLAT, Sheet, with_flat_images
 from snaplight.texture.names import identifier
 from snaplight.texture.pipeline import device_passes, lowering_passes
 from snaplight.texture.scopes import image_extents, is_texture
@@ -30,48 +32,52 @@ class LoweredFunction:
     launches: tuple[plan.Launch, ...]
 
 
-def memory_of(buffer: Buffer) -> plan.Memory:
-    if is_texture(buffer.scope()):
-        return plan.Image(*image_extents(shape_of(buffer), buffer.scope()), dtype_of(buffer))
-    return plan.Buffer(bytes_of(buffer))
-
-
-def lower(name: str, func: tirx.PrimFunc, target: Target) -> LoweredFunction:
+def lower(name: str, func: tirx.PrimFunc, target: Target, flat: bool = False) -> LoweredFunction:
     """No host code is generated: the launches are all that the runner needs of it."""
     name = identifier(name)
-    func = func.with_attr({"global_symbol": name, "target": target})
+    func = func.with_attr({"global_symbol": name, "target": target, FLAT: flat})
     mod = lowering_passes()(tvm.IRModule({name: func}))
-    host = _HostReader(name, mod[name].params)
+    host = _HostReader(name, mod[name].params, Limits.of(target).image_side if flat else None)
     host.read(mod[name].body)
-    kernels = tuple(_kernel(mod, kernel, target) for kernel in host.kernels)
+    kernels = tuple(_kernel(mod, kernel, target, flat) for kernel in host.kernels)
     return LoweredFunction(tuple(host.memories), kernels, tuple(host.launches))
 
 
-def _kernel(mod: tvm.IRModule, name: str, target: Target) -> plan.Kernel:
+def _memory_of(buffer: Buffer, flat_side: int | None = None) -> plan.Memory:
+    if not is_texture(buffer.scope()):
+        return plan.Buffer(bytes_of(buffer))
+    if flat_side:
+        sheet = Sheet.of(buffer, flat_side)
+        return plan.Image(sheet.width, sheet.height, 1, dtype_of(buffer), is_array=False)
+    return plan.Image(*image_extents(shape_of(buffer), buffer.scope()), dtype_of(buffer))
+
+
+def _kernel(mod: tvm.IRModule, name: str, target: Target, flat: bool) -> plan.Kernel:
     device = device_passes()(tvm.IRModule({name: mod[name]}))
     source = tvm.get_global_func("target.build.opencl")(device, target).inspect_source()
     allocations = (one.buffer for one in find(device[name].body, tirx.AllocBuffer))
-    return plan.Kernel(name, source, sum(bytes_of(one) for one in allocations if one.scope() == "shared"))
+    local_bytes = sum(bytes_of(one) for one in allocations if one.scope() == "shared")
+    return plan.Kernel(name, with_flat_images(source) if flat else source, local_bytes)
 
 
 class _HostReader:
-    def __init__(self, name: str, params: Sequence[Buffer]) -> None:
+    def __init__(self, name: str, params: Sequence[Buffer], flat_side: int | None) -> None:
         self.name = name
-        self.memories = [memory_of(param) for param in params]
+        self.memories = [_memory_of(param, flat_side) for param in params]
         self.kernels: list[str] = []
         self.launches: list[plan.Launch] = []
-        self._memory_of = {param: number for number, param in enumerate(params)}
+        self._numbers = {param: number for number, param in enumerate(params)}
         self._bound: dict[ir.Var, ir.Expr] = {}
 
     def read(self, body: tirx.Stmt) -> None:
         for statement in statements(body):
             if isinstance(statement, tirx.AllocBuffer):
-                self._allocate(statement.buffer, memory_of(statement.buffer))
+                self._allocate(statement.buffer, _memory_of(statement.buffer))
             elif allocates_texture(statement):
                 width, height, depth = map(self._number, statement.data.args[2].args)
                 self._allocate(statement.buffer, plan.Image(width, height, depth, dtype_of(statement.buffer)))
             elif isinstance(statement, tirx.DeclBuffer):
-                self._memory_of[statement.buffer] = self._memory_of[statement.data.args[0]]
+                self._numbers[statement.buffer] = self._numbers[statement.data.args[0]]
             elif isinstance(statement, tirx.Bind):
                 self._bound[statement.var] = substitute(statement.value, self._bound)
             elif isinstance(statement, tirx.Evaluate) and is_call(statement.value, "call_ffi_kernel"):
@@ -91,7 +97,7 @@ class _HostReader:
                 raise LoweringError(f"{self.name} does work on the host, which a launch plan cannot hold")
 
     def _allocate(self, buffer: Buffer, memory: plan.Memory) -> None:
-        self._memory_of[buffer] = len(self.memories)
+        self._numbers[buffer] = len(self.memories)
         self.memories.append(memory)
 
     def _launch(self, call: ir.Call) -> None:
@@ -114,7 +120,7 @@ class _HostReader:
 
     def _argument(self, value: ir.Expr) -> int | plan.Scalar:
         if is_call(value, "buffer_data"):
-            return self._memory_of[value.args[0]]
+            return self._numbers[value.args[0]]
         return plan.Scalar(self._number(value), dtype_of(value))
 
     def _number(self, value: ir.Expr) -> int:

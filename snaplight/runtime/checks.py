@@ -11,18 +11,30 @@ import pyopencl as cl
 from snaplight.errors import DeviceError
 from snaplight.runtime.devices import Device
 from snaplight.runtime.plan import Image, Kernel, Launch, LaunchPlan, Memory, Scalar
+from snaplight.runtime.sharing import Arena, Pool
 
 
 def check_plan(plan: LaunchPlan, device: Device) -> None:
     """Raises DeviceError for the first limit that is broken, of those known before building."""
     for memory in plan.memories:
         _check_memory(memory, device)
-    total = sum(memory.nbytes for memory in plan.memories)
+    total = sharing_on(plan, device).nbytes + sum(plan.memories[number].nbytes for number in plan.constants)
     _at_most(device, "the model", total, "bytes of memory", device.limits.memory_bytes)
     for kernel in plan.kernels:
         _check_kernel(kernel, device)
     for launch in plan.launches:
         _check_launch(launch, f"kernel {plan.kernels[launch.kernel].name}", device)
+
+
+def sharing_on(plan: LaunchPlan, device: Device) -> Arena | Pool:
+    """Whichever takes less memory, of those that the device allows."""
+    pool = Pool.of(plan)
+    if not device.images_over_buffers or any(
+        isinstance(one, Image) and one.is_array for one in plan.memories
+    ):
+        return pool
+    arena = Arena.of(plan)
+    return arena if arena.nbytes <= min(pool.nbytes, device.limits.allocation_bytes) else pool
 
 
 def check_built(kernel: cl.Kernel, launch: Launch, device: Device) -> None:
@@ -58,7 +70,7 @@ def _check_kernel(kernel: Kernel, device: Device) -> None:
     # A plan does not say which images a kernel writes, but its signature does.
     signature = re.search(rf"\bvoid\s+{re.escape(kernel.name)}\s*\(([^)]*)", kernel.source)
     parameters = signature[1] if signature else ""
-    images = len(re.findall(r"\bimage2d_array_t\b", parameters))
+    images = len(re.findall(r"\bimage2d(?:_array)?_t\b", parameters))
     written = len(re.findall(r"\b(?:__)?write_only\b", parameters))
     _at_most(device, subject, images - written, "images to read", limits.read_images)
     _at_most(device, subject, written, "images to write", limits.write_images)

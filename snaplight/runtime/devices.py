@@ -39,6 +39,7 @@ class Device:
     driver: str  # one word, such as "intel" or "pocl"
     kind: Kind
     images: bool
+    images_over_buffers: bool
     fp16: bool
     fp64: bool
     limits: Limits
@@ -110,6 +111,7 @@ def _describe(handle: cl.Device, device_id: str) -> Device:
         driver=_driver(handle),
         kind=_kind(handle),
         images=bool(handle.image_support),
+        images_over_buffers="cl_khr_image2d_from_buffer" in extensions,
         fp16="cl_khr_fp16" in extensions,
         fp64="cl_khr_fp64" in extensions,
         limits=Limits(

@@ -7,25 +7,65 @@ import math
 import numpy as np
 import pyopencl as cl
 
-from snaplight.runtime.plan import Image, Memory, Port
+from snaplight.runtime.plan import Image, LaunchPlan, Memory, Port, Triple
+from snaplight.runtime.sharing import Arena, Pool, row_bytes, span_bytes
 
 _CHANNEL_TYPES = {"float16": cl.channel_type.HALF_FLOAT, "float32": cl.channel_type.FLOAT}
 
 
-class Allocation:
-    """One of a plan's memories. A tensor occupies its first bytes. Every copy blocks."""
-
-    def __init__(self, context: cl.Context, memory: Memory, *, constant: bool) -> None:
-        self._memory = memory
-        flags = cl.mem_flags.READ_ONLY if constant else cl.mem_flags.READ_WRITE
-        self.handle: cl.Image | cl.Buffer
-        # OpenCL has no empty objects, but a kernel may still take an empty tensor as an argument.
+def allocate(context: cl.Context, plan: LaunchPlan, sharing: Arena | Pool) -> dict[int, Allocation]:
+    """Storage for each memory that the plan uses."""
+    flags = cl.mem_flags
+    made = {
+        number: Allocation.new(context, plan.memories[number], flags.READ_ONLY) for number in plan.constants
+    }
+    if isinstance(sharing, Pool):
+        objects = [Allocation.new(context, memory, flags.READ_WRITE) for memory in sharing.objects]
+        return made | {number: objects[slot] for number, slot in sharing.slots.items()}
+    arena = cl.Buffer(context, flags.READ_WRITE, sharing.nbytes)
+    for number, offset in sharing.offsets.items():
+        memory = plan.memories[number]
+        part = arena.get_sub_region(offset, span_bytes(memory))
         if isinstance(memory, Image):
-            texel = cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[memory.dtype])
-            self._region = max(memory.width, 1), max(memory.height, 1), max(memory.depth, 1)
-            self.handle = cl.create_image(context, flags, texel, self._region, is_array=True)
+            made[number] = Allocation(_image_over(part, memory), memory, part)
         else:
-            self.handle = cl.Buffer(context, flags, max(memory.nbytes, 1))
+            made[number] = Allocation(part, memory)
+    return made
+
+
+def _image_over(buffer: cl.Buffer, image: Image) -> cl.Image:
+    """`cl.create_image` refuses a row pitch without a host array."""
+    layout = cl.ImageDescriptor()
+    layout.image_type, layout.buffer = cl.mem_object_type.IMAGE2D, buffer
+    layout.shape, layout.pitches = _region(image), (row_bytes(image), 0)
+    flags = cl.mem_flags.READ_WRITE
+    return cl.Image(buffer.context, flags, _texel(image), desc=layout, _through_create_image=True)
+
+
+def _texel(image: Image) -> cl.ImageFormat:
+    return cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[image.dtype])
+
+
+def _region(image: Image) -> Triple:
+    """OpenCL has no empty objects, but a kernel may still take an empty tensor as an argument."""
+    return max(image.width, 1), max(image.height, 1), max(image.depth, 1)
+
+
+class Allocation:
+    """A device object, whose first bytes hold a tensor. Every copy blocks."""
+
+    def __init__(
+        self, handle: cl.Image | cl.Buffer, memory: Memory, backing: cl.Buffer | None = None
+    ) -> None:
+        self.handle, self._memory, self._backing = handle, memory, backing
+        self._region = _region(memory) if isinstance(memory, Image) else (0, 0, 0)
+
+    @classmethod
+    def new(cls, context: cl.Context, memory: Memory, flags: cl.mem_flags) -> Allocation:
+        if not isinstance(memory, Image):
+            return cls(cl.Buffer(context, flags, max(memory.nbytes, 1)), memory)
+        shape = _region(memory)[: 3 if memory.is_array else 2]
+        return cls(cl.create_image(context, flags, _texel(memory), shape, is_array=memory.is_array), memory)
 
     def write(self, queue: cl.CommandQueue, array: np.ndarray) -> None:
         if array.size == 0:

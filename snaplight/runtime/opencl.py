@@ -11,10 +11,10 @@ import numpy as np
 import pyopencl as cl
 
 from snaplight.errors import DeviceError, InputError
-from snaplight.runtime.checks import check_built, check_plan
+from snaplight.runtime.checks import check_built, check_plan, sharing_on
 from snaplight.runtime.devices import find_device
 from snaplight.runtime.inputs import checked_inputs
-from snaplight.runtime.memory import Allocation
+from snaplight.runtime.memory import Allocation, allocate
 from snaplight.runtime.plan import LaunchPlan, Scalar
 from snaplight.runtime.programs import build_program, shared_context
 
@@ -41,6 +41,7 @@ class OpenCLRunner:
         self._poison = poison
         self._lock = threading.Lock()
         check_plan(plan, self.device)
+        self.sharing = sharing_on(plan, self.device)
         with self._reporting("load the model"):
             self._context = shared_context(self.device.handle)
             self._queue = cl.CommandQueue(self._context)
@@ -81,11 +82,8 @@ class OpenCLRunner:
             check_built(built[-1], launch, self.device)
         return built
 
-    def _allocate(self) -> list[Allocation]:
-        memories = [
-            Allocation(self._context, memory, constant=index in self.plan.constants)
-            for index, memory in enumerate(self.plan.memories)
-        ]
+    def _allocate(self) -> dict[int, Allocation]:
+        memories = allocate(self._context, self.plan, self.sharing)
         for index, array in self.plan.constants.items():
             memories[index].write(self._queue, array)
         return memories
@@ -102,7 +100,7 @@ class OpenCLRunner:
     def _enqueue(self, queue: cl.CommandQueue, arrays: list[np.ndarray]) -> list[cl.Event | None]:
         """Uploads the inputs and starts every launch. One with no work-items has no event."""
         if self._poison:
-            for index, memory in enumerate(self._memories):
+            for index, memory in self._memories.items():
                 if index not in self.plan.constants:
                     memory.poison(queue)
         for port, array in zip(self.plan.inputs, arrays, strict=True):

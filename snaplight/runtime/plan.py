@@ -13,21 +13,26 @@ Triple = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Image:
-    """An RGBA `image2d_array_t`. Its tensor's elements fill it in row-major order."""
+    """An RGBA `image2d_array_t` or `image2d_t`. The elements of a port or constant fill it row by row."""
 
     width: int
     height: int
     depth: int
     dtype: str  # "float16" or "float32"
+    is_array: bool = True
+
+    @property
+    def texel_bytes(self) -> int:
+        return 4 * np.dtype(self.dtype).itemsize
 
     @property
     def nbytes(self) -> int:
-        return self.width * self.height * self.depth * 4 * np.dtype(self.dtype).itemsize
+        return self.width * self.height * self.depth * self.texel_bytes
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Plain global memory. A tensor may be smaller than the buffer that holds it."""
+    """Plain global memory."""
 
     nbytes: int
 
@@ -78,6 +83,8 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class LaunchPlan:
+    """Each tensor has a memory of its own here. The runner decides which of them share storage."""
+
     kernels: tuple[Kernel, ...]
     memories: tuple[Memory, ...]
     constants: Mapping[int, np.ndarray]  # by memory

@@ -17,13 +17,21 @@ from snaplight.analysis.expressions import (
     dtype_of,
     is_call,
     is_constant,
+    load,
     rewrite,
 )
+from snaplight.texture.flat import inner_edges
 from snaplight.texture.scopes import image_axes
 
+FAR_OUTSIDE = -(1 << 16)  # an index that no layer's position in a flat image brings back inside
 
-def drop_border_guards(root: Node, textures: Collection[Buffer]) -> Node:
-    """In `if_then_else(tests, texture[indices], 0)`, drop each test that fails only outside the image."""
+
+def drop_border_guards(root: Node, textures: Collection[Buffer], flat_side: int | None = None) -> Node:
+    """In `if_then_else(tests, texture[indices], 0)`, drop each test that fails only outside the image.
+
+    With `flat_side`, the textures are flat. A test at the edge between two layers then moves the index
+    outside instead, which takes no branch.
+    """
     analyzer = Analyzer()
 
     def drop(call: ir.Call) -> Expr:
@@ -34,16 +42,30 @@ def drop_border_guards(root: Node, textures: Collection[Buffer]) -> Node:
             at = at.value
         if not isinstance(at, ir.TensorLoad) or at.source not in textures:
             return call
-        margins = []
-        for axis in image_axes(len(at.indices), at.source.scope()).bordered:
-            margins += [
-                at.indices[axis],
-                cast(at.source.shape[axis], dtype_of(at.indices[axis])) - 1 - at.indices[axis],
-            ]
-        needed = all_of(test for test in conjuncts(call.args[0]) if not _is_free(test, margins, analyzer))
-        return call.args[1] if needed is None else tirx.if_then_else(needed, call.args[1], call.args[2])
+        tests, indices = conjuncts(call.args[0]), list(at.indices)
+        for axis in image_axes(len(indices), at.source.scope()).bordered:
+            position, moved = _without_moves(indices[axis]), indices[axis]
+            margins = [position, cast(at.source.shape[axis], dtype_of(position)) - 1 - position]
+            free = {test: None for test in tests if _is_free(test, margins, analyzer)}
+            tests = [test for test in tests if test not in free]
+            if free and flat_side and axis in inner_edges(at.source, flat_side):
+                stay, leave = (tirx.const(n, dtype_of(position)) for n in (0, FAR_OUTSIDE))
+                indices[axis] = tirx.Add(moved, tirx.Select(all_of(free), stay, leave))
+        value = rewrite(
+            call.args[1], ir.TensorLoad, lambda one: load(at.source, indices) if one.same_as(at) else one
+        )
+        return value if (needed := all_of(tests)) is None else tirx.if_then_else(needed, value, call.args[2])
 
     return rewrite(root, ir.Call, drop)
+
+
+def _without_moves(position: Expr) -> Expr:
+    """The index as it was before the tests of an inner guard moved it."""
+    while isinstance(position, tirx.Add) and isinstance(position.b, tirx.Select):
+        if not is_constant(position.b.false_value, FAR_OUTSIDE):
+            break
+        position = position.a
+    return position
 
 
 def _is_free(test: Expr, margins: list[Expr], analyzer: Analyzer) -> bool:

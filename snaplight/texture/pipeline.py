@@ -18,6 +18,7 @@ from snaplight.errors import LoweringError, SnaplightError
 from snaplight.targets import Limits
 from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
+from snaplight.texture.flat import FLAT, flatten_layers
 from snaplight.texture.flattening import hide_divisions, show_divisions
 from snaplight.texture.lowering import lower_textures
 from snaplight.texture.names import with_valid_names
@@ -112,6 +113,10 @@ def _textures(func: tirx.PrimFunc) -> list[ir.Var]:
     return [one for one in buffers_of(func) if is_texture(one.scope())]
 
 
+def _flat_side(func: tirx.PrimFunc) -> int | None:
+    return Limits.of(func.attrs["target"]).image_side if func.attrs.get(FLAT) else None
+
+
 def _use_border(func: tirx.PrimFunc) -> tirx.PrimFunc:
     check_indexable(func)
     textures, limits = _textures(func), Limits.of(func.attrs["target"])
@@ -121,7 +126,7 @@ def _use_border(func: tirx.PrimFunc) -> tirx.PrimFunc:
             raise LoweringError(f"{texture.name!r} cannot be a texture: {reason}")
     # A texture that is written may be staged through a buffer, which has no border.
     written = {store.buffer for store in find(func.body, tirx.BufferStore)}
-    return func.with_body(drop_border_guards(func.body, set(textures) - written))
+    return func.with_body(drop_border_guards(func.body, set(textures) - written, _flat_side(func)))
 
 
 def _verify_host_touches_no_tensor(func: tirx.PrimFunc) -> None:
@@ -138,7 +143,8 @@ def _verify_host_touches_no_tensor(func: tirx.PrimFunc) -> None:
 def _use_images(func: tirx.PrimFunc) -> tirx.PrimFunc:
     _verify_host_touches_no_tensor(func)
     threads = min(64, Limits.of(func.attrs["target"]).threads)
-    return func.with_body(lower_textures(stage_through_buffers(func.body, threads)))
+    body, side = lower_textures(stage_through_buffers(func.body, threads)), _flat_side(func)
+    return func.with_body(flatten_layers(body, side) if side else body)
 
 
 def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -54,7 +54,8 @@ def test_both_routes_give_the_same_kernels(dtype, write):
     _, source = build(mod, dtype=dtype)
     kernels = sl.compile(mod, dtype=dtype).plan.kernels
     assert set(re.findall(r"Function: (\w+)", source)) == {kernel.name for kernel in kernels}
-    assert source.count(write) == sum(kernel.source.count(write) for kernel in kernels) > 0
+    stores = f"{write}out"
+    assert source.count(stores) == sum(kernel.source.lower().count(stores) for kernel in kernels) > 0
 
 
 @pytest.mark.parametrize("target", ["adreno-630", "adreno-830", "qcom/adreno-opencl-texture"])

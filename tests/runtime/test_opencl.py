@@ -198,4 +198,4 @@ def test_the_runner_imports_no_compiler():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"tvm", "tvm_ffi", "onnx"} & set(modules)
     layers = {name.split(".")[1] for name in modules if name.startswith("snaplight.")}
-    assert layers == {"errors", "runtime"}
+    assert layers == {"errors", "runtime", "targets"}

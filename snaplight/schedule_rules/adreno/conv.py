@@ -74,8 +74,8 @@ class _TiledConv:
         first, *others = conv.channels
         channel = Axis.new("channel", tile.channels)
         step = Axis.new("step", -(-first.extent // (plan.group.splits * tile.channels)))
-        self.steps = (*others, step, rows.looped, columns.looped)
-        unrolled = (channel, rows.unrolled, columns.unrolled)
+        self.steps = (*others, step, columns.looped, rows.looped)
+        unrolled = (channel, columns.unrolled, rows.unrolled)
         share = step.extent * tile.channels
         number = (
             (tiles.hold(tiles.split.var * share) if plan.group.splits > 1 else 0)
@@ -106,7 +106,7 @@ class _TiledConv:
             summed, in_run = summed[: -1 - depth], summed[-1 - depth :]
         name, axes = ("run", [*summed, *tiles.outputs]) if in_run else ("sum", list(tiles.outputs))
         products = tiles.stage(name, axes, term, _sum(in_run or summed, term))
-        self.stages[name] = replace(products, condition=columns.is_not_blank)
+        self.stages[name] = replace(products, condition=rows.is_not_blank)
         if in_run:
             term = cast(read(products), problem.sum_dtype)
             self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, _sum(summed, term))

@@ -19,7 +19,7 @@ from snaplight.schedule_rules.adreno.tiles import WorkGroup
 from snaplight.schedule_rules.adreno.traffic import Traffic
 from snaplight.targets import Chip, Limits
 
-MOST_ROWS, MOST_COLUMNS, MOST_SLICES = 8, 16, 8  # of a tile
+MOST_PIXELS, MOST_SLICES = 16, 8  # along a side of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
 MOST_SPLITS = 32
 UNEVEN_SPLITS = (2, 4, 8, 16)
@@ -29,7 +29,8 @@ MOST_REGISTERS = 40  # of 48, leaving the compiler some room
 MOST_HALF_TEXELS = 44  # of 48: float16 values can only live in the first 24 registers
 RANKED = 128  # plans that are kept
 # Instructions besides the multiplies, as Mesa emits them:
-READ_OPERATIONS = 3.4  # a read and its coordinates
+READ_OPERATIONS = 2.6  # a read and its coordinates
+COLUMN_OPERATIONS = 2  # moving a window's column to the next layer
 STORE_OPERATIONS = 8
 STEP_OPERATIONS = 10  # of the loops
 START_OPERATIONS = 100  # finding the tile
@@ -42,8 +43,12 @@ class Tile(NamedTuple):
     columns: Count
     slices: Count
     channels: int  # texels
-    row_taps: int  # all of them, or 1 where a loop goes over them
-    column_taps: int
+    column_taps: int  # all of them, or 1 where a loop goes over them
+    row_taps: int
+
+    @classmethod
+    def of(cls, sizes: Count, step: tuple[int, int, int]) -> Tile:
+        return cls._make((*sizes, *step))
 
     @property
     def outputs(self) -> Count:
@@ -51,7 +56,7 @@ class Tile(NamedTuple):
 
     @property
     def step(self) -> tuple[int, int, int]:
-        return self.channels, self.row_taps, self.column_taps
+        return self.channels, self.column_taps, self.row_taps
 
 
 @dataclass(frozen=True)
@@ -72,30 +77,33 @@ def plan_convolution(problem: ConvProblem, chip: Chip, limits: Limits) -> tuple[
     plans = []
     for step in _steps(problem):
         sizes = _tile_sizes(problem, step)
-        times = _microseconds(problem, Tile(*sizes.T[:, :, None], *step), every_group, chip, limits)
+        times = _microseconds(problem, Tile.of(sizes.T[:, :, None], step), every_group, chip, limits)
         best = np.argsort(times, axis=None, kind="stable")[: min(RANKED, np.isfinite(times).sum())]
         plans += [
-            ConvPlan(Tile(*sizes[size].tolist(), *step), groups[group], round(float(times[size, group]), 2))
+            ConvPlan(Tile.of(sizes[size].tolist(), step), groups[group], round(float(times[size, group]), 2))
             for size, group in zip(*np.unravel_index(best, times.shape), strict=True)
         ]
     return tuple(sorted(plans, key=lambda plan: plan.microseconds)[:RANKED])
 
 
 def _steps(problem: ConvProblem) -> list[tuple[int, int, int]]:
-    """A step covers the whole filter, one row of it, or one tap of a few channels."""
+    """A step covers the whole filter, one column of it, or one tap of a few channels.
+
+    A column, so that tiles are tall and neighbouring work-items read neighbouring texels of a row.
+    """
     rows, columns = problem.rows.taps, problem.columns.taps
     single_taps = [(n, 1, 1) for n in CHANNEL_UNROLLS if problem.channels % n == 0]
-    return list(dict.fromkeys([(1, rows, columns), (1, 1, columns), *single_taps]))
+    return list(dict.fromkeys([(1, columns, rows), (1, 1, rows), *single_taps]))
 
 
 def _tile_sizes(problem: ConvProblem, step: tuple[int, int, int]) -> np.ndarray:
-    """The (rows, columns, slices) that fit in registers. The smallest tile of the smallest step always does."""
+    """The (rows, columns, slices) that fit in registers. The smallest one of the smallest step does."""
     slices = _sides(problem.slices, MOST_SLICES)
     if problem.group_slices < problem.slices:
         slices = [n for n in range(1, MOST_SLICES + 1) if problem.group_slices % n == 0]
-    sides = (_sides(problem.rows.pixels, MOST_ROWS), _sides(problem.columns.pixels, MOST_COLUMNS), slices)
+    sides = (_sides(problem.rows.pixels, MOST_PIXELS), _sides(problem.columns.pixels, MOST_PIXELS), slices)
     sizes = np.stack(np.meshgrid(*sides, indexing="ij")).reshape(3, -1)
-    tile = Tile(*sizes, *step)
+    tile = Tile.of(sizes, step)
     fits = (
         (tile.outputs * math.prod(step) * problem.part <= MOST_UNROLLED_MULTIPLIES)
         & (_live_texels(problem, tile)[0] <= MOST_HALF_TEXELS)
@@ -110,7 +118,7 @@ def _sides(extent: int, most: int) -> list[int]:
 
 
 def _work_groups(problem: ConvProblem, limits: Limits) -> list[WorkGroup]:
-    """A split that does not divide the channels runs past the weights' end, which only a border makes free."""
+    """A split that does not divide the channels reads past the weights, which only a border allows."""
     uneven = UNEVEN_SPLITS if not problem.weight.buffer_words else ()
     return [
         WorkGroup(size // splits, splits, in_rounds)
@@ -125,7 +133,7 @@ def _window(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
     """For each channel of a step: the data texels that it uses, and the texels that it reads to get them."""
     rows = problem.rows.window(tile.rows, tile.row_taps)
     columns = problem.columns.window(tile.columns, tile.column_taps)
-    columns -= problem.columns.skips(tile.columns, tile.column_taps) * sum(problem.columns.blank)
+    rows = rows - problem.rows.skips(tile.rows, tile.row_taps) * sum(problem.rows.blank)
     down, across = problem.filter
     return rows * columns, down.window(rows, down.taps) * across.window(columns, across.taps)
 
@@ -141,9 +149,15 @@ def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
 
 
 def _registers(problem: ConvProblem, tile: Tile) -> Count:
-    """Each column of the window, and each weight of a step, also holds a coordinate."""
+    """Each row and column of the window, and each weight of a step, also holds a coordinate."""
     halves, fulls = _live_texels(problem, tile)
-    return halves / 2 + fulls + 0.5 + 0.3 * tile.columns + math.prod(tile.step) * problem.part / LANES
+    return (
+        halves / 2
+        + fulls
+        + 0.5
+        + 0.3 * (tile.rows + tile.columns - 1)
+        + math.prod(tile.step) * problem.part / LANES
+    )
 
 
 def _microseconds(problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip, limits: Limits) -> Count:
@@ -178,12 +192,16 @@ def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Wor
     pooled = (splits > 1) * finished * splits
     loop, epilogue = _step_traffic(problem, tile) * steps, problem.epilogue
 
-    skipped = problem.columns.skips(tile.columns, tile.column_taps) * problem.columns.blank_share
+    skipped = problem.rows.skips(tile.rows, tile.row_taps) * problem.rows.blank_share
+    is_half, sum_words = problem.product_dtype == "float16", np.dtype(problem.sum_dtype).itemsize / 2
     multiplies = steps * math.prod(tile.step) * problem.part * tile.outputs * LANES * (1 - skipped)
     other = loop.operations + loop.reads * READ_OPERATIONS + steps * STEP_OPERATIONS + START_OPERATIONS
+    other += (
+        steps * tile.channels * problem.columns.window(tile.columns, tile.column_taps) * COLUMN_OPERATIONS
+    )
     other += (runs * tile.outputs + pooled) * LANES * 2  # a conversion and an add
+    other += tile.outputs * LANES * sum_words / 2  # starting the sums
     other += finished * (epilogue.operations + STORE_OPERATIONS)
-    is_half, sum_words = problem.product_dtype == "float16", np.dtype(problem.sum_dtype).itemsize / 2
     return Work(
         half_operations=multiplies * is_half,
         full_operations=other + multiplies * (not is_half),
@@ -193,6 +211,6 @@ def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Wor
         read_waits=np.maximum(steps, loop.reads / READS_IN_FLIGHT)
         + 1
         + finished * epilogue.reads / READS_IN_FLIGHT,
-        local_waits=(splits > 1) * 2 * rounds + pooled / READS_IN_FLIGHT,
+        local_waits=(splits > 1) * 4 * rounds + pooled / READS_IN_FLIGHT,
         registers=np.maximum(_registers(problem, tile), (tile.outputs + splits) * sum_words / 2 + 2),
     )

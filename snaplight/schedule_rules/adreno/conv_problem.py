@@ -120,7 +120,7 @@ class ConvProblem:
         return cls(*shape, dtype, sum_dtype, texel, texel, Traffic(), words, dram_bytes)
 
     def run_depth(self, *step: int) -> int:
-        """How many of a step's (channels, row taps, column taps), from the last, make one float16 run.
+        """How many of a step's (channels, column taps, row taps), from the last, make one float16 run.
 
         -1 where there are no runs, as products and sums have one type.
         """

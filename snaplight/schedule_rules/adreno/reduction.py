@@ -53,12 +53,11 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         ]
         tiles, splits = np.array([(group.tiles, group.splits) for group in groups]).T
         each = -(-terms // splits)
-        unrolls = np.where(each <= MOST_UNROLLED_TERMS, each, READS_IN_FLIGHT)
-        grid = Grid(
-            -(-volume(matched.axes[:-1]) // tiles),
-            tiles * splits,
-            (splits > 1) * tiles * splits * total_bytes,
-        )
+        row = matched.fold.axes[-1].extent  # unrolling a whole row leaves no division in the loop
+        by_rows = (splits == 1) & (1 < row <= MOST_UNROLLED_TERMS)
+        unrolls = np.where(each <= MOST_UNROLLED_TERMS, each, np.where(by_rows, row, READS_IN_FLIGHT))
+        threads = tiles * splits
+        grid = Grid(-(-volume(matched.axes[:-1]) // tiles), threads, (splits > 1) * threads * total_bytes)
         work = _work(matched, each, splits, total_bytes)
         times = estimate_microseconds(chip_of(target), work, grid, matched.dram_bytes)
         order = np.argsort(times, kind="stable")
@@ -69,9 +68,10 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         tiles = Tiles(matched, {}, plan.group)
         step, unrolled = Axis.new("step", -(-terms // (splits * plan.unroll))), Axis.new("term", plan.unroll)
         # Neighbouring work-items take neighbouring terms.
-        number = (step.var * plan.unroll + unrolled.var) * splits + (
-            tiles.hold(tiles.split.var) if splits > 1 else 0
-        )
+        first = (
+            tirx.max(tiles.hold(tiles.split.var), 0) if splits > 1 else 0
+        )  # so that divisions need no sign
+        number = (step.var * plan.unroll + unrolled.var) * splits + first
         position = zip(
             vars_of(fold.axes), unflatten(number, [axis.extent for axis in fold.axes]), strict=True
         )

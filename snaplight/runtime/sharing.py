@@ -1,0 +1,102 @@
+"""Lets tensors that are never alive together share memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from snaplight.runtime.plan import Buffer, Image, LaunchPlan, Memory
+
+# What a 2-D image over a buffer needs on Adreno and on Intel's CPU runtime, or a multiple of it.
+ROW_ALIGNMENT = 64  # texels
+START_ALIGNMENT = 4096  # bytes
+
+
+def lifetimes(plan: LaunchPlan) -> dict[int, range]:
+    """The steps at which each memory but the constants is in use: upload, each launch, then download."""
+    steps = [
+        [port.memory for port in plan.inputs],
+        *([one for one in launch.arguments if isinstance(one, int)] for launch in plan.launches),
+        [port.memory for port in plan.outputs],
+    ]
+    found: dict[int, range] = {}
+    for step, used in enumerate(steps):
+        for number in used:
+            if number not in plan.constants:
+                found[number] = range(found[number].start if number in found else step, step + 1)
+    return found
+
+
+def live_peak_bytes(plan: LaunchPlan) -> int:
+    """The least that any placement could take."""
+    alive = [0] * (len(plan.launches) + 2)
+    for number, steps in lifetimes(plan).items():
+        for step in steps:
+            alive[step] += plan.memories[number].nbytes
+    return max(alive)
+
+
+def row_bytes(image: Image) -> int:
+    return _round_up(max(image.width, 1), ROW_ALIGNMENT) * image.texel_bytes
+
+
+def span_bytes(memory: Memory) -> int:
+    """How much of an arena the memory takes."""
+    return max(1, row_bytes(memory) * memory.height if isinstance(memory, Image) else memory.nbytes)
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One buffer for all activations. It cannot hold image arrays."""
+
+    offsets: dict[int, int]
+    nbytes: int
+
+    @classmethod
+    def of(cls, plan: LaunchPlan) -> Arena:
+        """Largest first, each at the lowest offset that is free for its whole life."""
+        lives, offsets, end = lifetimes(plan), {}, 1
+        taken: list[list[tuple[int, int]]] = [[] for _ in range(len(plan.launches) + 2)]
+        for number in sorted(lives, key=lambda n: -span_bytes(plan.memories[n])):
+            size, offset = _round_up(span_bytes(plan.memories[number]), START_ALIGNMENT), 0
+            for start, stop in sorted({span for step in lives[number] for span in taken[step]}):
+                if start < offset + size:
+                    offset = max(offset, stop)
+            offsets[number], end = offset, max(end, offset + size)
+            for step in lives[number]:
+                taken[step].append((offset, offset + size))
+        return cls(offsets, end)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Separate objects, for devices without images over buffers.
+
+    An image is reused only at the same extents: a larger one would have old values where its border was.
+    """
+
+    slots: dict[int, int]
+    objects: list[Memory]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(memory.nbytes for memory in self.objects)
+
+    @classmethod
+    def of(cls, plan: LaunchPlan) -> Pool:
+        pool = cls({}, [])
+        by_kind: dict[Image | None, dict[int, int]] = {}  # the step at which each object is free again
+        for number, steps in lifetimes(plan).items():
+            wanted = plan.memories[number]
+            busy_until = by_kind.setdefault(None if isinstance(wanted, Buffer) else wanted, {})
+            free = (slot for slot, until in busy_until.items() if until <= steps.start)
+            slot = min(
+                free, key=lambda n: abs(pool.objects[n].nbytes - wanted.nbytes), default=len(pool.objects)
+            )
+            if slot == len(pool.objects) or pool.objects[slot].nbytes < wanted.nbytes:
+                pool.objects[slot : slot + 1] = [wanted]
+            pool.slots[number], busy_until[slot] = slot, steps.stop
+        return pool
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
