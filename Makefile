@@ -7,13 +7,14 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no
 
 # Intel's runtime, which the `cpu` extra installs, exists only for x86-64.
 DRIVER := $(if $(filter x86_64 Darwin,$(shell uname -sm)),,/etc/OpenCL/vendors/pocl.icd)
+COST_MODEL := /usr/bin/clang-22 /usr/bin/gcc /usr/include/CL/cl_layer.h
 
 .PHONY: demo test lint bench
 
 demo: .venv/installed-all | $(DRIVER)
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev | $(DRIVER) /usr/bin/oclgrind
+test: .venv/installed-dev | $(DRIVER) $(COST_MODEL) /usr/bin/oclgrind
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
@@ -21,7 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/installed-bench | $(DRIVER)
+bench: .venv/installed-bench | $(DRIVER) $(COST_MODEL)
 	$(BIN)/python -m benchmarks
 
 $(BIN)/pip:
@@ -32,8 +33,11 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	touch $@
 
-/usr/bin/oclgrind:
-	$(APT_INSTALL) oclgrind
+/usr/bin/oclgrind /usr/bin/clang-22 /usr/bin/gcc:
+	$(APT_INSTALL) $(notdir $@)
+
+/usr/include/CL/cl_layer.h:
+	$(APT_INSTALL) opencl-c-headers
 
 /etc/OpenCL/vendors/pocl.icd:
 	$(APT_INSTALL) pocl-opencl-icd

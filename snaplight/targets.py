@@ -34,7 +34,7 @@ CHIPS = {
         Chip("640", 2, 585, 34),
         Chip("650", 3, 587, 44, register_file=64),
         Chip("660", 3, 840, 51, register_file=64),
-        Chip("730", 4, 818, 51, register_file=64),
+        Chip("730", 4, 818, 51),
         Chip("740", 6, 680, 67),
         Chip("750", 6, 903, 77),
         Chip("830", 6, 1100, 85, wide_waves=False),  # three slices of two units

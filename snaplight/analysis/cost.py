@@ -66,10 +66,14 @@ def estimate_microseconds(chip: Chip, work: Work, grid: Grid, dram_bytes: int) -
 
     bounds = [alone * rounds, groups * waves_in_group * arithmetic]
     bounds += [groups * grid.threads * pipe for pipe in pipes]
-    dram = dram_bytes / chip.dram_gb_per_s / 1e3
+    dram = dram_microseconds(chip, dram_bytes)
     times = np.stack(np.broadcast_arrays(*(bound / chip.megahertz for bound in bounds), dram))
     # Resources never overlap perfectly, so of two plans with one bottleneck the leaner is better.
     return LAUNCH_MICROSECONDS + (times**OVERLAP).sum(axis=0) ** (1 / OVERLAP)
+
+
+def dram_microseconds(chip: Chip, nbytes: int) -> float:
+    return nbytes / chip.dram_gb_per_s / 1e3
 
 
 def _resident_waves(chip: Chip, work: Work, grid: Grid, wave: Count) -> Count:

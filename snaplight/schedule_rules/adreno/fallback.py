@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight.analysis.common_analysis import get_sblockrealize
@@ -13,22 +14,23 @@ from tvm.target import Target
 from tvm_ffi import structural_equal
 
 from snaplight import targets
-from snaplight.analysis.cost import WAVE
-from snaplight.analysis.expressions import Expr, Var, index, is_constant, loads, variables
-from snaplight.analysis.parsing import statements, uses_threads
+from snaplight.analysis.cost import LAUNCH_MICROSECONDS, WAVE, dram_microseconds
+from snaplight.analysis.expressions import Expr, Var, bytes_of, index, is_constant, loads, variables
+from snaplight.analysis.parsing import stages_of, statements, uses_threads
 from snaplight.analysis.reductions import LANES
+from snaplight.analysis.stages import Declined
 from snaplight.analysis.widths import check_indexable
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.inlining import schedule_inline_blocks, top_blocks
 from snaplight.schedule_rules.sums import with_float32_sums
-from snaplight.targets import Limits
+from snaplight.targets import Limits, chip_of
 from snaplight.texture.scopes import GLOBAL
 
 
 @dataclass(frozen=True)
 class FallbackPlan:
     threads: int
-    microseconds: None = None
+    microseconds: float | None = None
 
     def __str__(self) -> str:
         return "one output an item"
@@ -47,7 +49,7 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         return func
 
     def plan(self, matched: tirx.PrimFunc, target: Target) -> Sequence[FallbackPlan]:
-        return [FallbackPlan.for_target(target)]
+        return [replace(FallbackPlan.for_target(target), microseconds=_streaming_time(matched, target))]
 
     def schedule(self, matched: tirx.PrimFunc, plan: FallbackPlan) -> s_tir.Schedule:
         check_indexable(matched)
@@ -60,6 +62,19 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         for block in _inline_unbound(sch):
             _schedule_block(sch, block, plan.threads)
         return sch
+
+
+def _streaming_time(func: tirx.PrimFunc, target: Target) -> float | None:
+    """The estimate for one pointwise kernel, which is bound by memory. Other functions get none."""
+    try:
+        stages = stages_of(func)
+    except Declined:
+        return None
+    if any(stage.fold or stage.shape != stages[0].shape for stage in stages):
+        return None
+    each = math.prod(stages[0].shape)
+    moved = sum(min(bytes_of(param), each * param.dtype.itemsize) for param in func.params)
+    return round(LAUNCH_MICROSECONDS + dram_microseconds(chip_of(target), moved), 2)
 
 
 def schedule_default(sch: s_tir.Schedule, blocks: SBlockRV | Sequence[SBlockRV] | None = None) -> None:
