@@ -12,6 +12,11 @@ from snaplight.errors import ModelError
 from snaplight.graph.onnx_graph import convert_graph, first_line
 from snaplight.graph.shapes import ANY_RANK, UNNAMED, Shape, fix_shapes
 
+INPUT_DTYPES = (  # those that OpenCL C has
+    *("bool", "float16", "float32", "float64"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+)
+
 
 def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
     """The model with all its data in memory. A proto is checked and returned as it is, without a copy."""
@@ -61,9 +66,12 @@ def _describe(value: onnx.ValueInfoProto) -> tuple[Shape, str]:
     tensor = value.type.tensor_type
     if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
         raise ModelError(f"input {value.name!r} is not a tensor of numbers")
+    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if known else tensor.elem_type
+    if dtype not in INPUT_DTYPES:
+        raise ModelError(f"input {value.name!r} has the element type {dtype}, which is not supported")
     # Some exporters write -1 or 0 for a free dimension.
     shape = tuple(
         dim.dim_value if dim.dim_value > 0 else dim.dim_param or UNNAMED for dim in tensor.shape.dim
     )
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     return (shape if tensor.HasField("shape") else ANY_RANK), dtype

@@ -99,9 +99,11 @@ def _pow(node: Node) -> relax.Expr:
     base, exponent = node.inputs
     if is_constant(exponent) and not shape_of(exponent) and node.values(1) == [2]:
         return op.multiply(base, base)
-    return op.power(
-        base, exponent if dtype_of(exponent) == dtype_of(base) else op.astype(exponent, dtype_of(base))
-    )
+    if "float" not in dtype_of(base):
+        raise ValueError("powers of integers, other than squares, are not supported")
+    if dtype_of(exponent) != dtype_of(base):
+        exponent = op.astype(exponent, dtype_of(base))
+    return op.power(base, exponent)
 
 
 def _gather(node: Node) -> relax.Expr:
