@@ -57,6 +57,11 @@ def load(buffer: Buffer, indices: Iterable[int | Expr]) -> Expr:
     return tirx.BufferLoad(buffer, [index(value) for value in indices])
 
 
+def dimension_of(at: ir.TensorLoad, var: Var) -> int:
+    """Which of the load's indices is `var` itself. `list.index` would build TIR comparisons instead."""
+    return next(n for n, position in enumerate(at.indices) if position.same_as(var))
+
+
 def is_constant(expr: Expr, value: float) -> bool:
     return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == value
 

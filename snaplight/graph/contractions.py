@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from tvm import ir, tirx
 
-from snaplight.analysis.expressions import Buffer, analyzer_for, dtype_of, shape_of, substitute, variables
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    analyzer_for,
+    dimension_of,
+    dtype_of,
+    shape_of,
+    substitute,
+    variables,
+)
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Stage, extents_of, vars_of
 from snaplight.graph.layouts import Layout
@@ -34,11 +43,14 @@ class Contraction:
         return all(axis is self.channel or axis.extent == 1 for axis in self.stage.reduce_axes)
 
 
+def is_product_of_loads(value: Expr) -> bool:
+    return isinstance(value, tirx.Mul) and all(isinstance(one, ir.TensorLoad) for one in (value.a, value.b))
+
+
 def find_contraction(stage: Stage, constants: Collection[Buffer]) -> Contraction | None:
     term = stage.value
-    if not stage.fold or stage.fold.combine is not tirx.Add or not isinstance(term, tirx.Mul):
-        return None
-    if dtype_of(term) != "float32" or not all(isinstance(one, ir.TensorLoad) for one in (term.a, term.b)):
+    is_sum = stage.fold and stage.fold.combine is tirx.Add
+    if not (is_sum and is_product_of_loads(term) and dtype_of(term) == "float32"):
         return None
     data, weight = sorted((term.a, term.b), key=lambda at: at.source in constants)
     feature = next((axis for axis in reversed(stage.axes) if _spans(weight, axis)), None)
@@ -83,12 +95,11 @@ def _groups_are_whole_texels(
     )
 
 
-def weight_layout(at: ir.TensorLoad, contraction: Contraction) -> Layout:
+def weight_layout(contraction: Contraction) -> Layout:
     """Fewer than four input channels are not padded to four: that would be a quarter more work for a stem."""
-    channel = contraction.channel if contraction.channel and contraction.channel.extent >= LANES else None
-    features, *channels = (
-        list(at.indices).index(axis.var) for axis in filter(None, (contraction.feature, channel))
-    )
+    at, channel = contraction.weight, contraction.channel
+    features = dimension_of(at, contraction.feature.var)
+    channels = dimension_of(at, channel.var) if channel and channel.extent >= LANES else None
     spatial = set(vars_of(contraction.stage.axes))
     batch = [n for n, position in enumerate(at.indices) if n != features and position in spatial]
-    return Layout.weight(shape_of(at.source), features, *channels, batch=batch)
+    return Layout.weight(shape_of(at.source), features, channels, batch)

@@ -1,4 +1,4 @@
-"""Does at compile time what needs no input: constant stages, and scales that follow a conv."""
+"""Saves work at compile time: constant stages, repeated reductions, and scales that follow a conv."""
 
 from __future__ import annotations
 
@@ -8,15 +8,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import ir, tirx
+from tvm_ffi import StructuralKey
 
 from snaplight.analysis.evaluation import evaluate
-from snaplight.analysis.expressions import Buffer, Expr, dtype_of, load, rewrite, variables
-from snaplight.analysis.stages import Declined, Stage, vars_of, volume
+from snaplight.analysis.expressions import Buffer, Expr, dtype_of, load, rewrite, substitute, variables
+from snaplight.analysis.stages import Declined, Stage, axes_for, vars_of, volume
 from snaplight.graph.contractions import Contraction, find_contraction
-from snaplight.graph.region import Region
+from snaplight.graph.region import Region, largest_magnitude
 
 SMALL = 4096  # elements: a constant may always grow to this size
 MOST_GROWTH = 16  # a larger constant may be this many times its sources, or else it is computed in place
+# Where the largest scaled weight must lie. Within this, float16 holds the other weights to full precision,
+# and their products with activations of up to 1000.
+WEIGHT_RANGE = (2.0**-10, 2.0**6)
 
 
 def fold_constants(region: Region) -> None:
@@ -37,6 +41,21 @@ def fold_constants(region: Region) -> None:
             stage = replace(stage, value=rewrite(stage.value, ir.TensorLoad, immediate))
         kept.append(stage)
     region.stages = kept
+
+
+def share_reductions(region: Region) -> None:
+    """Compute equal reductions once, such as a norm's mean and the one within its variance."""
+    rank = max((len(stage.axes + stage.reduce_axes) for stage in region.stages), default=0)
+    common = vars_of(axes_for([1] * rank))
+    known: dict[tuple[object, ...], Buffer] = {}
+    for n, stage in enumerate(region.stages):
+        if stage.fold:
+            axes = stage.axes + stage.reduce_axes
+            term = substitute(stage.value, dict(zip(vars_of(axes), common, strict=False)))
+            kind = stage.fold.combine, stage.shape, region.declared.get(stage.buffer)
+            key = (*kind, *(axis.extent for axis in axes), StructuralKey([term, stage.fold.identity]))
+            if not (first := known.setdefault(key, stage.buffer)).same_as(stage.buffer):
+                region.stages[n] = Stage.copy(first, stage.buffer)
 
 
 @dataclass(frozen=True)
@@ -62,13 +81,12 @@ def fold_scales(region: Region) -> None:
                 chains[stage.buffer] = _extend(chains[sources[0]], stage, sources[0], region)
                 del chains[sources[0]]
 
-    replacements: dict[Buffer, Stage] = {}
-    for buffer, chain in chains.items():
-        if chain.steps > 1 or (chain.scale != 1).any():
-            replacements[chain.contraction.stage.buffer] = scaled = _with_scaled_weight(chain, region)
-            bias = region.add_constant(chain.shift.astype("float32"), chain.contraction.weight.source)
-            value = load(scaled.buffer, vars_of(scaled.axes)) + load(bias, [chain.contraction.feature.var])
-            replacements[buffer] = Stage.filling(buffer, scaled.axes, value)
+    replacements = {
+        stage.buffer: stage
+        for buffer, chain in chains.items()
+        if chain.steps > 1 or (chain.scale != 1).any()
+        for stage in _folded(chain, buffer, region)
+    }
     region.stages = [replacements.get(stage.buffer, stage) for stage in region.stages]
 
 
@@ -84,6 +102,7 @@ def _extend(chain: _Affine, stage: Stage, source: Buffer, region: Region) -> _Af
     ):
         raise Declined("it does not follow the chain point by point")
     feature = stage.axes[chain.contraction.feature_axis]
+    other = substitute(other, {axis.var: 0 for axis in stage.axes if axis.extent == 1})
     if not all(name in region.constants or name.same_as(feature.var) for name in variables(other)):
         raise Declined("its operand is not a constant for each channel")
     operand = evaluate(Stage.filling(source, [feature], other), region.constants).astype("float64")
@@ -103,9 +122,21 @@ def _extend(chain: _Affine, stage: Stage, source: Buffer, region: Region) -> _Af
     return _Affine(chain.contraction, scale, shift, chain.steps + 1)
 
 
-def _with_scaled_weight(chain: _Affine, region: Region) -> Stage:
-    stage, weight = chain.contraction.stage, chain.contraction.weight
-    shape = [-1 if at.same_as(chain.contraction.feature.var) else 1 for at in weight.indices]
-    array = region.constants[weight.source] * chain.scale.astype("float32").reshape(shape)
-    scaled = load(region.add_constant(array, weight.source), weight.indices)
-    return replace(stage, value=chain.contraction.data * scaled)
+def _folded(chain: _Affine, result: Buffer, region: Region) -> list[Stage]:
+    """The contraction, and one stage for all its steps. A scale that the weights cannot take stays there."""
+    stage, weight, feature = chain.contraction.stage, chain.contraction.weight, chain.contraction.feature
+
+    def for_each_channel(values: np.ndarray) -> Expr:
+        return load(region.add_constant(values.astype("float32"), weight.source), [feature.var])
+
+    value = load(stage.buffer, vars_of(stage.axes))
+    if (chain.scale != 1).any():
+        shape = [-1 if at.same_as(feature.var) else 1 for at in weight.indices]
+        with np.errstate(all="ignore"):
+            array = region.constants[weight.source] * chain.scale.astype("float32").reshape(shape)
+        if WEIGHT_RANGE[0] <= largest_magnitude(array) <= WEIGHT_RANGE[1]:
+            scaled = load(region.add_constant(array, weight.source), weight.indices)
+            stage = replace(stage, value=chain.contraction.data * scaled)
+        else:
+            value = value * for_each_channel(chain.scale)
+    return [stage, Stage.filling(result, stage.axes, value + for_each_channel(chain.shift))]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tvm import ir, tirx
+from tvm import ir
 
 from snaplight.analysis.expressions import (
     Buffer,
@@ -18,6 +18,7 @@ from snaplight.analysis.expressions import (
     dtype_of,
     find,
     load,
+    new_buffer,
     rewrite,
     shape_of,
     simplify_indices,
@@ -27,10 +28,10 @@ from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Stage, extents_of, vars_of, volume
 from snaplight.analysis.transforms import MOST_TEXELS
 from snaplight.graph.concats import find_concat, read_in_place
-from snaplight.graph.contractions import Contraction, find_contraction, weight_layout
+from snaplight.graph.contractions import Contraction, find_contraction, is_product_of_loads, weight_layout
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
-from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension
+from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension, transposed_axes
 from snaplight.graph.region import Region, like_buffer
 
 MOST_NODES = 1500  # in one inlined expression
@@ -87,7 +88,7 @@ class _Fuser:
         must_store = stage.buffer in self.region.outputs or stage.buffer in self.concats
         if not must_store and is_movement(stage.value):
             self.floating[stage.buffer] = stage
-        elif self._join(stage):
+        elif self._join(stage) or self._join_transposed(stage):
             pass
         elif not must_store and len(self.readers[stage.buffer]) <= self._most_repeats(stage):
             self.floating[stage.buffer] = stage
@@ -119,10 +120,8 @@ class _Fuser:
         for placement in concat.placements(stage.buffer):
             self._add_pointwise(placement)
             part = placement.value.source
-            is_fused = (
-                part in self.home and part not in self.concats and stage.buffer in self.home[part].members
-            )
-            if is_fused and layout.channels == concat.axis:
+            maker = None if part in self.concats else self.home.get(part)
+            if maker and stage.buffer in maker.members and layout.channels == concat.axis:
                 self.fused_placements.append(placement)
         return True
 
@@ -156,12 +155,32 @@ class _Fuser:
         self.floating.pop(stage.buffer, None)
         return kernel
 
-    def _join(self, stage: Stage) -> bool:
-        homes = [self.home[source] for source in stage.sources if source in self.home]
-        if not homes or (stage.buffer in self.region.outputs and not self.fuse_outputs):
+    def _last_read(self, stage: Stage) -> tuple[Kernel | None, list[ir.TensorLoad]]:
+        """The last kernel that the stage reads from, and those reads."""
+        homes = (self.home[source] for source in stage.sources if source in self.home)
+        kernel = max(homes, key=lambda one: one.number, default=None)
+        return kernel, [at for at in stage.loads if kernel and self.home.get(at.source) is kernel]
+
+    def _join_transposed(self, stage: Stage) -> bool:
+        """Join in the kernel's own order of axes, as between the convs of a model exported from NHWC."""
+        _, reads = self._last_read(stage)
+        axes = transposed_axes(reads[0], stage) if reads and stage.buffer not in self.concats else None
+        if axes is None or axes == stage.axes:
             return False
-        kernel = max(homes, key=lambda one: one.number)
-        reads = [at for at in stage.loads if self.home.get(at.source) is kernel]
+        if stage.buffer in self.region.outputs:
+            return self._join(replace(stage, axes=axes))
+        twin = new_buffer(stage.buffer.name, shape_of(reads[0].source), dtype_of(stage.buffer))
+        if not self._join(Stage.filling(twin, axes, stage.value)):
+            return False
+        if stage.buffer in self.region.declared:
+            self.region.declared[twin] = self.region.declared[stage.buffer]
+        self.floating[stage.buffer] = replace(stage, value=load(twin, vars_of(axes)))
+        return True
+
+    def _join(self, stage: Stage) -> bool:
+        kernel, reads = self._last_read(stage)
+        if not kernel or (stage.buffer in self.region.outputs and not self.fuse_outputs):
+            return False
         if any(at.source in self.concats or not stage.is_own_point(at.source, at.indices) for at in reads):
             return False
         place = self.concats.get(stage.buffer)
@@ -177,11 +196,10 @@ class _Fuser:
 
     def _with_floating_inlined(self, stage: Stage) -> Stage:
         producers = [self.floating[source] for source in stage.sources if source in self.floating]
+        points = volume(stage.axes + stage.reduce_axes)
         for producer in producers:
             # Allow for padding, but do not compute a value again for each of many readers.
-            if not is_movement(producer.value) and volume(stage.axes + stage.reduce_axes) > 2 * volume(
-                producer.axes
-            ):
+            if points > 2 * volume(producer.axes) and not is_movement(producer.value):
                 self._start(producer)
         inlined = stage.inlining(self.floating)
         if not stage.fold:
@@ -211,14 +229,11 @@ class _Fuser:
         return None
 
     def _texels(self, at: ir.TensorLoad, axis: int, may_scale: bool = False) -> Expr:
-        """`at` as reads of whole texels along `axis`. Moves, and perhaps one scale, are done as it is read."""
+        """`at` as reads of whole texels along `axis`. Moves, and perhaps a scale, are done as it is read."""
         if (producer := self.floating.get(at.source)) is None:
             return load(self._packed(at.source, axis), at.indices)
         dimensions = [texel_dimension(one, producer, axis) for one in producer.loads]
-        is_scaled = isinstance(producer.value, tirx.Mul) and may_scale
-        is_scaled = is_scaled and all(
-            isinstance(one, ir.TensorLoad) for one in (producer.value.a, producer.value.b)
-        )
+        is_scaled = may_scale and is_product_of_loads(producer.value)
         if None in dimensions or not dimensions or not (is_scaled or is_movement(producer.value)):
             self._start(producer, Layout.activation(producer.shape, axis))
             return at
@@ -230,7 +245,7 @@ class _Fuser:
         at = contraction.weight
         if contraction.has_constant_weight:
             return at
-        return load(self._converted(at.source, weight_layout(at, contraction)), at.indices)
+        return load(self._converted(at.source, weight_layout(contraction)), at.indices)
 
     def _packed(self, buffer: Buffer, axis: int | None) -> Buffer:
         layout = Layout.activation(shape_of(buffer), axis)

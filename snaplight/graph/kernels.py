@@ -13,7 +13,7 @@ from tvm.target import Target
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.analysis.stages import Declined
 from snaplight.graph.emitting import Emitter
-from snaplight.graph.folding import fold_constants, fold_scales
+from snaplight.graph.folding import fold_constants, fold_scales, share_reductions
 from snaplight.graph.fusion import fuse
 from snaplight.graph.options import Options
 from snaplight.graph.packing import Packer
@@ -84,18 +84,22 @@ class _KernelFormer:
     def _finish(
         self, region: Region, taken: Sequence[relax.Binding], mentions: Counter[ir.Var]
     ) -> list[relax.Binding]:
+        """The bindings that replace `taken`. What is mentioned outside them is an output."""
         within, tuples = Counter(find(list(taken), ir.Var)), []
         for var in (binding.var for binding in taken if mentions[binding.var] > within[binding.var]):
-            value = region.values[var]
-            if isinstance(value, tuple):
+            if isinstance(value := region.values[var], tuple):
                 fields = [ir.Var(var.name, ty) for ty in var.ty.fields]
                 tuples.append(relax.VarBinding(var, relax.BlockBuilder().normalize(ir.Tuple(fields))))
-            for field, buffer in (
-                zip(fields, value, strict=True) if isinstance(value, tuple) else [(var, value)]
-            ):
-                region.add_output(field, buffer)
+                for field, buffer in zip(fields, value, strict=True):
+                    region.add_output(field, buffer)
+            else:
+                region.add_output(var, value)
+        return self._compile(region) + tuples
+
+    def _compile(self, region: Region) -> list[relax.Binding]:
         fold_constants(region)
         region.drop_unused()
+        share_reductions(region)
         fold_scales(region)
         use_winograd(region, self.target, self.options)
         region.drop_unused()
@@ -103,7 +107,6 @@ class _KernelFormer:
         kernels, layouts = fuse(region, self.limits.arguments, self.options.fuse_conversions)
         packer = Packer(region, layouts, self.options)
         packed = [packer.pack(kernel) for kernel in kernels]
-        inputs, outputs = (
-            {packer.stored(b): var for b, var in ports.items()} for ports in (region.inputs, region.outputs)
-        )
-        return self.emitter.emit(packed, inputs, outputs, packer.constants) + tuples
+        inputs = {packer.stored(buffer): var for buffer, var in region.inputs.items()}
+        outputs = {packer.stored(buffer): var for buffer, var in region.outputs.items()}
+        return self.emitter.emit(packed, inputs, outputs, packer.constants)

@@ -10,6 +10,7 @@ from tvm.relax import op
 
 from snaplight.analysis.expressions import flatten, unflatten
 from snaplight.analysis.reductions import LANES
+from snaplight.graph.region import tensor_dtype
 
 Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
 
@@ -27,16 +28,8 @@ def _shape(tensor: ir.Expr) -> list[int] | None:
 
 
 def _remade(call: ir.Call, data: ir.Expr, weight: ir.Expr, **changes: object) -> ir.Call:
-    names = (
-        "strides",
-        "padding",
-        "dilation",
-        "groups",
-        "data_layout",
-        "kernel_layout",
-        "out_layout",
-        "out_dtype",
-    )
+    layouts = ("data_layout", "kernel_layout", "out_layout")
+    names = ("strides", "padding", "dilation", "groups", *layouts, "out_dtype")
     attributes = {name: getattr(call.attrs, name) for name in names} | changes
     return getattr(op.nn, call.op.name.rpartition(".")[2])(data, weight, **attributes)
 
@@ -105,14 +98,11 @@ def _transposed_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """
     (data, weight), attrs = call.args, call.attrs
     shapes, strides = [_shape(one) for one in (data, weight, call)], [int(n) for n in attrs.strides]
-    is_plain = attrs.data_layout == attrs.out_layout and (attrs.data_layout[:2], attrs.kernel_layout[:2]) == (
-        "NC",
-        "IO",
+    spatial = attrs.data_layout[2:]
+    is_plain = (
+        attrs.data_layout == attrs.out_layout == f"NC{spatial}" and attrs.kernel_layout == f"IO{spatial}"
     )
-    if (
-        not (shapes[0] and shapes[1] and shapes[2] and is_plain)
-        or attrs.data_layout[2:] != attrs.kernel_layout[2:]
-    ):
+    if not (shapes[0] and shapes[1] and shapes[2] and is_plain):
         return _stock(builder, call)
     (_, channels, *sides), (_, features, *filters), groups = shapes[0], shapes[1], attrs.groups
     dilations = [int(n) for n in attrs.dilation]
@@ -191,7 +181,34 @@ def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return builder.call_te(compute, call.args[0], primfunc_name_hint="adaptive_avg_pool")
 
 
+def _pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form reflects every axis, padded or not, which hides that the channels stay in place."""
+    shape, padded, before = _shape(call.args[0]), _shape(call), call.attrs.pad_width[::2]
+    if call.attrs.pad_mode != "reflect" or not shape or not padded:
+        return _stock(builder, call)
+
+    def reflected(at: ir.Expr, axis: int) -> ir.Expr:
+        if padded[axis] == shape[axis]:
+            return at
+        period = max(2 * (shape[axis] - 1), 1)
+        phase = (at + -int(before[axis]) % period) % period
+        return tirx.min(phase, period - phase)
+
+    def compute(source: te.Tensor) -> te.Tensor:
+        return te.compute(_extents(padded), lambda *at: source[tuple(map(reflected, at, range(len(at))))])
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="pad")
+
+
+def _mean(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form turns any integers into int64, against the operator's own type."""
+    mean, dtype = builder.normalize(_stock(builder, call)), tensor_dtype(call.ty)
+    return mean if tensor_dtype(mean.ty) == dtype else op.astype(builder.emit(mean), dtype)
+
+
 LEGALIZATIONS: dict[str, Legalization] = {
+    "relax.mean": _mean,
+    "relax.nn.pad": _pad,
     **{f"relax.nn.conv{rank}d": _conv for rank in (1, 2, 3)},
     **{f"relax.nn.conv{rank}d_transpose": _transposed_conv for rank in (1, 2, 3)},
     **{f"relax.nn.adaptive_avg_pool{rank}d": _adaptive_average for rank in (1, 2, 3)},

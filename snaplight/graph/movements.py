@@ -6,13 +6,13 @@ from tvm import ir, tirx
 
 from snaplight.analysis.expressions import Expr, dtype_of, is_call, loads, shape_of, variables
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Stage
+from snaplight.analysis.stages import Axis, Stage
 
 MOST_CHOICES = 4  # of the load that an element comes from
 
 
 def is_movement(value: Expr) -> bool:
-    """Whether each element is at most one load, so that repeating it costs about as much as reading a copy."""
+    """Whether each element is at most one load, so that repeating it costs no more than reading a copy."""
 
     def only_chooses(expr: Expr) -> bool:
         if is_call(expr, "if_then_else"):
@@ -22,6 +22,16 @@ def is_movement(value: Expr) -> bool:
         return isinstance(expr, tirx.IntImm | tirx.FloatImm)
 
     return only_chooses(value) and len(loads(value)) <= MOST_CHOICES
+
+
+def transposed_axes(at: ir.TensorLoad, stage: Stage) -> tuple[Axis, ...] | None:
+    """The stage's axes in the order in which `at` has them, if it reads all its tensor once."""
+    by_var = {axis.var: axis for axis in stage.axes if axis.extent > 1}
+    units = (axis for axis in stage.axes if axis.extent == 1)  # their indices are simplified to zero
+    found = (by_var.pop(position, None) or next(units, None) for position in at.indices)
+    axes = tuple(axis for axis in found if axis)
+    is_whole = tuple(axis.extent for axis in axes) == shape_of(at.source)
+    return axes if is_whole and len(axes) == len(stage.axes) else None
 
 
 def offset_from(position: Expr, var: ir.Var) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -35,7 +36,9 @@ from snaplight.graph.contractions import weight_layout
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
 from snaplight.graph.options import Options
-from snaplight.graph.region import Region
+from snaplight.graph.region import Region, largest_magnitude
+
+FLOAT16_LEAST = 2.0**-14  # smaller values lose precision, and a GPU may flush them to zero
 
 Kind = Literal["conversion", "depthwise", "pointwise", "other"]
 
@@ -65,8 +68,9 @@ class PackedKernel:
             for n, one in enumerate(params)
         }
         stages = [stage.substituting(scoped) for stage in self.stages]
-        blocks = {f"stage{n}": [stage] for n, stage in enumerate(stages[: -len(results)])}
-        return function_of(list(scoped.values()), blocks | {"store": stages[-len(results) :]})
+        # A block without a reduction is one launch. The rules for reductions read one condition a block.
+        blocks = [[stage] for stage in stages] if self.reduction else [stages]
+        return function_of(list(scoped.values()), {f"stage{n}": block for n, block in enumerate(blocks)})
 
 
 class Packer:
@@ -98,19 +102,13 @@ class Packer:
     def _kind(self, kernel: Kernel) -> Kind:
         """A conversion only copies a model input or output to another layout."""
         if contraction := kernel.contraction:
-            return (
-                "depthwise"
-                if not contraction.channel
-                else "pointwise"
-                if contraction.is_pointwise
-                else "other"
-            )
+            if not contraction.channel:
+                return "depthwise"
+            return "pointwise" if contraction.is_pointwise else "other"
         first, *others = kernel.members.values()
         is_copy = not kernel.reduction and not others and isinstance(first.value, ir.TensorLoad)
-        at_edge = first.buffer in self._region.outputs or any(
-            one in self._region.inputs for one in first.sources
-        )
-        return "conversion" if is_copy and at_edge else "other"
+        is_at_edge = first.buffer in self._region.outputs or self._region.inputs.keys() & first.sources
+        return "conversion" if is_copy and is_at_edge else "other"
 
     def _reduction(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
         assert stage.fold
@@ -121,29 +119,20 @@ class Packer:
         ranged = [axis for axis in axes if axis.var in variables([point[n] for n in layout.blocked])]
         ranged += [axis for axis in summed if axis.extent == 1]
         if contraction and (channel := contraction.channel):
-            texel, part = (
-                Axis.new("channel", -(-channel.extent // LANES)),
-                Axis.new("part", min(LANES, channel.extent)),
-            )
+            texel = Axis.new("channel", -(-channel.extent // LANES))
+            part = Axis.new("part", min(LANES, channel.extent))
             summed = [texel, *(axis for axis in summed if axis is not channel), part]
             values[channel.var] = texel.var * LANES + part.var
             ranged += [texel, part]
-        weights = (
-            {contraction.weight.source: weight_layout(contraction.weight, contraction)} if contraction else {}
-        )
-        lanes = axes[-1].var if layout.blocked else None
-        term = self._expression(
-            substitute(stage.value, values), lanes, analyzer_for(extents_of(ranged)), weights
-        )
+        weights = {contraction.weight.source: weight_layout(contraction)} if contraction else {}
+        lanes, analyzer = axes[-1].var if layout.blocked else None, analyzer_for(extents_of(ranged))
+        term = self._expression(substitute(stage.value, values), lanes, analyzer, weights)
 
         if contraction and (contraction.has_constant_weight or self._options.accumulate == "float16"):
             term = term if (half := _in_float16(term)) is None else half
         identity = cast(stage.fold.identity, dtype_of(term))
-        if (
-            not contraction
-            and (real := layout.holds(point)) is not None
-            and not _reads_whole_texels(term, axes)
-        ):
+        real = layout.holds(point)
+        if real is not None and not contraction and not _reads_whole_texels(term, axes):
             term = tirx.if_then_else(real, term, identity)
         buffer = new_buffer("sum", layout.physical_shape, dtype_of(term))
         return Stage.filling(buffer, axes, term, Fold(tuple(summed), stage.fold.combine, identity))
@@ -152,28 +141,17 @@ class Packer:
         self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr], reduction: Stage | None
     ) -> Stage:
         stage = stage.substituting(dict(zip(vars_of(stage.axes), point, strict=True)), axes)
-        analyzer, layout, buffer = (
-            analyzer_for(extents_of(axes)),
-            self._layouts[stage.buffer],
-            self.stored(stage.buffer),
-        )
-        value = stage.value
+        layout, buffer, value = self._layouts[stage.buffer], self.stored(stage.buffer), stage.value
         if reduction and kernel.reduction:
-            total, logical = (
-                cast(load(reduction.buffer, vars_of(axes)), dtype_of(kernel.reduction.buffer)),
-                kernel.reduction.buffer,
-            )
+            logical = kernel.reduction.buffer
+            total = cast(load(reduction.buffer, vars_of(axes)), dtype_of(logical))
             value = rewrite(value, ir.TensorLoad, lambda at: total if at.source.same_as(logical) else at)
-        value = cast(
-            self._expression(value, axes[-1].var if kernel.layout.blocked else None, analyzer, {}),
-            dtype_of(buffer),
-        )
+        lanes, analyzer = axes[-1].var if kernel.layout.blocked else None, analyzer_for(extents_of(axes))
+        value = cast(self._expression(value, lanes, analyzer, {}), dtype_of(buffer))
         indices = tuple(map(analyzer.simplify, layout.to_physical(stage.indices)))
         real = kernel.layout.holds(point)
         if real is not None and layout.blocked:
-            return Stage(
-                buffer, axes, indices, tirx.if_then_else(real, value, tirx.const(0, dtype_of(buffer)))
-            )
+            value, real = tirx.if_then_else(real, value, tirx.const(0, dtype_of(buffer))), None
         return Stage(buffer, axes, indices, value, condition=real)
 
     def _expression(
@@ -202,9 +180,12 @@ class Packer:
         if tensor in region.inputs or tensor in region.outputs:
             return declared
         dtype, array = self._options.dtype or declared, region.constants.get(tensor)
-        if dtype == "float16" and array is not None and max(array.max(), -array.min()) > FLOAT16_MAX:
-            return "float32"
-        return dtype
+        return "float32" if dtype == "float16" and array is not None and not _suits_float16(array) else dtype
+
+
+def _suits_float16(array: np.ndarray) -> bool:
+    largest = largest_magnitude(array)
+    return array.dtype == np.float16 or largest == 0 or FLOAT16_LEAST <= largest <= FLOAT16_MAX
 
 
 def _constant_layout(at: ir.TensorLoad, lanes: Var | None) -> Layout:
@@ -232,12 +213,11 @@ def _in_float16(value: Expr) -> Expr | None:
         return value.value if dtype_of(value.value) == "float16" else None
     if isinstance(value, tirx.FloatImm):
         return tirx.const(value.value, "float16") if abs(value.value) <= FLOAT16_MAX else None
-    if isinstance(value, tirx.Mul) or is_call(value, "if_then_else"):
-        left, right = map(_in_float16, (value.a, value.b) if isinstance(value, tirx.Mul) else value.args[1:])
-        if left is not None and right is not None:
-            return (
-                tirx.Mul(left, right)
-                if isinstance(value, tirx.Mul)
-                else tirx.if_then_else(value.args[0], left, right)
-            )
-    return None
+    if isinstance(value, tirx.Mul):
+        operands, remake = (value.a, value.b), tirx.Mul
+    elif is_call(value, "if_then_else"):
+        operands, remake = value.args[1:], functools.partial(tirx.if_then_else, value.args[0])
+    else:
+        return None
+    halves = [_in_float16(one) for one in operands]
+    return None if any(half is None for half in halves) else remake(*halves)

@@ -111,6 +111,11 @@ def like_buffer(buffer: Buffer, name: str) -> Buffer:
     return new_buffer(name, shape_of(buffer), dtype_of(buffer))
 
 
+def largest_magnitude(array: np.ndarray) -> float:
+    """Without the copy that `abs` would make."""
+    return float(max(array.max(), -array.min()))
+
+
 def tensor_dtype(ty: relax.TensorType) -> str:
     return str(ty.dtype.dtype if isinstance(ty.dtype, ir.PrimType) else ty.dtype)
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.target import Target
 
 from snaplight.analysis.cost import LAUNCH_MICROSECONDS
@@ -20,11 +21,11 @@ from snaplight.analysis.expressions import (
     Buffer,
     Expr,
     all_of,
+    dimension_of,
     flatten,
     load,
     new_buffer,
     unflatten,
-    variables,
 )
 from snaplight.analysis.reads import Reads
 from snaplight.analysis.reductions import LANES
@@ -92,41 +93,42 @@ def use_winograd(region: Region, target: Target, options: Options) -> None:
 
 def _match(stage: Stage, region: Region) -> _Conv | None:
     found = find_contraction(stage, region.constants)
-    if (
-        not found
-        or not found.has_constant_weight
-        or not found.channel
-        or found.feature.var in variables(found.data)
-    ):
+    if not (found and found.has_constant_weight and found.channel):
         return None
     taps = [axis for axis in stage.reduce_axes if axis is not found.channel]
-    by_var = {axis.var: axis for axis in (*stage.axes, *stage.reduce_axes)}
+    if [axis.extent for axis in taps] != [TAPS] * 2:
+        return None
+    by_var = {axis.var: axis for axis in (*stage.axes, *taps)}
     sums = [(by_var.get(at.a), by_var.get(at.b)) for at in found.data.indices if isinstance(at, tirx.Add)]
     slides = [(pixel, tap) for pixel, tap in sums if pixel and tap and pixel in stage.axes and tap in taps]
-    batch = [axis for axis in stage.axes if axis is not found.feature and axis not in dict(slides)]
-    if [axis.extent for axis in taps] != [TAPS] * 2 or len({tap for _, tap in slides}) != 2:
-        return None
-    plain = [at for at in (*found.data.indices, *found.weight.indices) if at in by_var]
-    if (
-        len(plain) != len(batch) + 5
-        or len(found.data.indices) != len(batch) + 3
-        or len(found.weight.indices) != 4
-    ):
-        return None
-    if variables(list(found.weight.indices)) != set(vars_of([found.feature, *stage.reduce_axes])):
-        return None
-    return _Conv(found, found.channel, tuple(batch), *zip(*slides, strict=True))
+    pixels = tuple(pixel for pixel, _ in slides)
+    batch = tuple(axis for axis in stage.axes if axis not in (found.feature, *pixels))
+    is_plain = (
+        len(slides) == len(set(pixels)) == len({tap for _, tap in slides}) == 2
+        and _is_indexed_by(found.data, [*batch, found.channel], others=len(slides))
+        and _is_indexed_by(found.weight, [found.feature, *stage.reduce_axes])
+    )
+    return _Conv(found, found.channel, batch, pixels, tuple(tap for _, tap in slides)) if is_plain else None
+
+
+def _is_indexed_by(at: ir.TensorLoad, axes: Sequence[Axis], others: int = 0) -> bool:
+    """Whether each axis is by itself an index of the load, which has this many other indices."""
+    return set(vars_of(axes)) <= set(at.indices) and len(at.indices) == len(axes) + others
 
 
 def _best_side(conv: _Conv, dtype: str, accumulate: str, target: Target) -> int | None:
     chip, limits = chip_of(target), Limits.of(target)
-    slices = [-(-axis.extent // LANES) for axis in (conv.channel, conv.contraction.feature)]
+    slices = channels, features = [
+        -(-axis.extent // LANES) for axis in (conv.channel, conv.contraction.feature)
+    ]
     texel_bytes = LANES * np.dtype(dtype).itemsize
     image_bytes = volume(conv.batch + conv.pixels) * sum(slices) * texel_bytes
 
     def microseconds(batch: int, rows: Travel, columns: Travel, points: int, moved: int) -> float:
         weights = points * math.prod(slices) * LANES * texel_bytes
-        problem = ConvProblem.dense(batch, *slices, rows, columns, dtype, accumulate, moved + weights)
+        problem = ConvProblem.dense(
+            batch, channels, features, rows, columns, dtype, accumulate, moved + weights
+        )
         return plan_convolution(problem, chip, limits)[0].microseconds
 
     rows, columns = (Travel(axis.extent, TAPS, 1, 1) for axis in conv.pixels)
@@ -156,12 +158,13 @@ def _rewritten(conv: _Conv, side: int, region: Region) -> list[Stage]:
         region.declared[buffer] = region.declared.get(stage.buffer, "float32")
         return Stage.filling(buffer, axes, term, replace(fold, axes=tuple(over)))
 
+    def coefficient(matrix: np.ndarray, y: Expr, x: Expr) -> Expr:
+        return _entry(matrix, y, row.var) * _entry(matrix, x, column.var)
+
     fold: Fold = stage.fold
     padded = _padded(conv, side, region)
     *batch, y, x = unflatten(tile.var, counts)
-    corner = _entry(transform.inputs, point.var // span, row.var) * _entry(
-        transform.inputs, point.var % span, column.var
-    )
+    corner = coefficient(transform.inputs, point.var // span, point.var % span)
     at = [*batch, channel.var, y * side + row.var, x * side + column.var]
     inputs = summed("winograd_in", [point, channel, tile], corner * load(padded.buffer, at), [row, column])
 
@@ -171,7 +174,7 @@ def _rewritten(conv: _Conv, side: int, region: Region) -> list[Stage]:
     )
 
     y, x = vars_of(conv.pixels)
-    corner = _entry(transform.outputs, y % side, row.var) * _entry(transform.outputs, x % side, column.var)
+    corner = coefficient(transform.outputs, y % side, x % side)
     at = [
         row.var * span + column.var,
         feature.var,
@@ -200,7 +203,7 @@ def _padded(conv: _Conv, side: int, region: Region) -> Stage:
 def _transformed_weights(conv: _Conv, matrix: np.ndarray, region: Region) -> Buffer:
     """As (point, feature, channel)."""
     weight, axes = conv.contraction.weight, (*conv.taps, conv.contraction.feature, conv.channel)
-    array = region.constants[weight.source].transpose([list(weight.indices).index(axis.var) for axis in axes])
+    array = region.constants[weight.source].transpose([dimension_of(weight, axis.var) for axis in axes])
     points = np.kron(matrix, matrix).astype("float32") @ array.reshape(TAPS**2, -1)
     return region.add_constant(points.reshape(-1, *array.shape[2:]), weight.source)
 
