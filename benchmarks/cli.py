@@ -80,6 +80,7 @@ def _sections(selection: Sequence[str]) -> dict[str, Sequence[str]]:
         "Dense conv layers": suites.DENSE_LAYERS if "layers" in selection else (),
         "Depthwise layers": suites.DEPTHWISE_LAYERS if "layers" in selection else (),
         "Held-out layers": suites.HELD_OUT_LAYERS if "held-out" in selection else (),
+        "Large held-out layers": suites.LARGE_LAYERS if "held-out" in selection else (),
         "Chosen layers": [name for name in chosen if name not in models.NAMES],
         "Networks": [name for name in dict.fromkeys(networks) if name in models.NAMES],
     }

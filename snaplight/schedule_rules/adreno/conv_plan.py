@@ -25,8 +25,9 @@ MOST_SPLITS = 32
 UNEVEN_SPLITS = (2, 4, 8, 16)
 GROUP_SIZES = (WAVE, 2 * WAVE, 4 * WAVE)
 MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
-MOST_REGISTERS = 40  # of 48, leaving the compiler some room
-MOST_HALF_TEXELS = 44  # of 48: float16 values can only live in the first 24 registers
+MOST_REGISTERS = 43  # of 48, leaving the compiler some room
+MOST_HALF_TEXELS = 48  # float16 values can only live in the first 24 registers
+STRIDE_HEADROOM = 6  # of those, since compilers overlap the steps of a strided window
 RANKED = 128  # plans that are kept
 # Instructions besides the multiplies, as Mesa emits them:
 READ_OPERATIONS = 2.6  # a read and its coordinates
@@ -104,9 +105,10 @@ def _tile_sizes(problem: ConvProblem, step: tuple[int, int, int]) -> np.ndarray:
     sides = (_sides(problem.rows.pixels, MOST_PIXELS), _sides(problem.columns.pixels, MOST_PIXELS), slices)
     sizes = np.stack(np.meshgrid(*sides, indexing="ij")).reshape(3, -1)
     tile = Tile.of(sizes, step)
+    headroom = STRIDE_HEADROOM if max(problem.rows.stride, problem.columns.stride) > 1 else 0
     fits = (
         (tile.outputs * math.prod(step) * problem.part <= MOST_UNROLLED_MULTIPLIES)
-        & (_live_texels(problem, tile)[0] <= MOST_HALF_TEXELS)
+        & (_live_texels(problem, tile)[0] + headroom <= MOST_HALF_TEXELS)
         & (_registers(problem, tile) <= MOST_REGISTERS)
     )
     return sizes.T[fits | (tile.outputs * math.prod(step) == 1)]
@@ -149,15 +151,10 @@ def _live_texels(problem: ConvProblem, tile: Tile) -> tuple[Count, Count]:
 
 
 def _registers(problem: ConvProblem, tile: Tile) -> Count:
-    """Each row and column of the window, and each weight of a step, also holds a coordinate."""
+    """Each weight of a step also holds a coordinate. The other terms are fitted to Mesa's allocations."""
     halves, fulls = _live_texels(problem, tile)
-    return (
-        halves / 2
-        + fulls
-        + 0.5
-        + 0.3 * (tile.rows + tile.columns - 1)
-        + math.prod(tile.step) * problem.part / LANES
-    )
+    weights = math.prod(tile.step) * problem.part
+    return halves / 2 + fulls + weights / LANES + 0.1 * (tile.rows + tile.columns) + 2.4
 
 
 def _microseconds(problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip, limits: Limits) -> Count:

@@ -91,7 +91,8 @@ class ConvProblem:
             part=conv.part.extent,
             depthwise=conv.is_depthwise,
             product_dtype=product,
-            sum_dtype=accumulate if product == "float16" else product,
+            # A depthwise conv is bound by memory, so float16 sums would gain it nothing.
+            sum_dtype=accumulate if product == "float16" and not conv.is_depthwise else "float32",
             data=data,
             weight=traffic_of([conv.weight], [lane]),
             epilogue=traffic_of([output.value for output in reduction.outputs], [lane], pixels),
