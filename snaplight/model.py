@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +18,10 @@ from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table
 from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
 from snaplight.runtime.inputs import ordered_inputs
-from snaplight.runtime.opencl import OpenCLRunner
+from snaplight.runtime.opencl import OpenCLRunner, Progress
 from snaplight.runtime.plan import LaunchPlan
 
-Progress = Callable[[str, int, int], None]
+StepProgress = Callable[[str, int, int], None]
 Inputs = Mapping[str, ArrayLike]
 FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
 KEPT_SHAPES = 4  # how many sets of input shapes stay compiled and on the device
@@ -35,7 +36,7 @@ def compile(
     shapes: Shapes | None = None,
     device: str | None = None,
     fuse_conversions: bool = True,
-    progress: Progress | None = None,
+    progress: StepProgress | None = None,
 ) -> Model:
     """Compile an ONNX file or proto, a Relax module or a PrimFunc. No device is needed until it runs.
 
@@ -45,7 +46,9 @@ def compile(
     `fuse_conversions=False` gives the outputs' change of layout a launch of its own, to time a layer alone.
     `progress` is called with a step's name, how much of it is done, and its total.
     """
-    options = Options(dtype, accumulate, fuse_conversions)
+    options = Options(
+        None if dtype is None else _dtype_name(dtype), _dtype_name(accumulate), fuse_conversions
+    )
     return Model(source_of(model), targets.target(target), options, shapes, device, progress)
 
 
@@ -57,7 +60,7 @@ class Model:
         options: Options,
         shapes: Shapes | None,
         device: str | None,
-        progress: Progress | None,
+        progress: StepProgress | None,
     ) -> None:
         self.target, self.device = target, device
         self._declared = {name: shape for name, (shape, _) in source.inputs.items()}
@@ -66,7 +69,7 @@ class Model:
         )
         self._shapes: FixedShapes | None = None
 
-        def step(name: str) -> Callable[[int, int], None] | None:
+        def step(name: str) -> Progress | None:
             return functools.partial(progress, name) if progress else None
 
         @functools.lru_cache(KEPT_SHAPES)
@@ -122,6 +125,14 @@ class Model:
         arrays = ordered_inputs(self._compiled(shapes).plan.inputs, inputs)
         self._shapes = shapes
         return self._runner(shapes, device or self.device), arrays
+
+
+def _dtype_name(dtype: Any) -> str:
+    return (
+        np.dtype(dtype).name
+        if isinstance(dtype, np.dtype) or dtype in (np.float16, np.float32)
+        else str(dtype)
+    )
 
 
 def _shape_of(name: str, value: ArrayLike) -> tuple[int, ...]:

@@ -29,6 +29,8 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.reductions import LANES, FusedReduction
 from snaplight.analysis.stages import Axis, Declined, extents_of
 
+TRAINED_WEIGHTS = "snaplight.trained_weights"  # a function attribute: any float16 product is with a weight
+
 
 @dataclass(frozen=True, eq=False)
 class Slide:
@@ -59,6 +61,14 @@ class Convolution:
     @property
     def is_depthwise(self) -> bool:
         return self.reduction.lane.var in variables(self.data)
+
+    @property
+    def has_trained_weights(self) -> bool:
+        """Whether the function says so, or is an NCHW4c conv. Products of activations can be far larger."""
+        axes, used = self.reduction.axes, variables(self.weight)
+        is_conv = len(axes) == 5 and not any(axes[n].var in used for n in (0, 2, 3))
+        is_square = any(at.source in used for at in loads(self.data))
+        return bool(self.reduction.func.attrs.get(TRAINED_WEIGHTS)) or (is_conv and not is_square)
 
 
 def match_convolution(reduction: FusedReduction) -> Convolution:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,12 +20,12 @@ from snaplight.graph.region import array_of, tensor_dtype
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.sources import with_values
 from snaplight.runtime import plan
+from snaplight.runtime.opencl import Progress
 from snaplight.schedule_rules.base import Decision, Rule, decide
 from snaplight.targets import Limits
 from snaplight.texture.flat import Sheet
 from snaplight.texture.scopes import image_extents, is_texture
 
-Progress = Callable[[int, int], None]
 _VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
 
 

@@ -6,6 +6,7 @@ import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 
 import numpy as np
 import pyopencl as cl
@@ -59,8 +60,8 @@ class OpenCLRunner:
 
     def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
         """The median microseconds that the device spends on each launch, over `repeat` runs."""
-        if repeat < 1:
-            raise InputError(f"repeat must be at least 1, not {repeat}")
+        if not isinstance(repeat, Integral) or repeat < 1:
+            raise InputError(f"repeat must be a whole number of at least 1, not {repeat}")
         arrays = checked_inputs(self.plan.inputs, inputs)
         with self._lock, self._reporting("profile the model"):
             queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)

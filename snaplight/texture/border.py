@@ -50,7 +50,9 @@ def drop_border_guards(root: Node, textures: Collection[Buffer], flat_side: int 
             tests = [test for test in tests if test not in free]
             if free and flat_side and axis in inner_edges(at.source, flat_side):
                 stay, leave = (tirx.const(n, dtype_of(position)) for n in (0, FAR_OUTSIDE))
-                indices[axis] = tirx.Add(moved, tirx.Select(all_of(free), stay, leave))
+                # Capped first, or a read that is far past the end would come back inside.
+                capped = tirx.Min(moved, cast(at.source.shape[axis], dtype_of(position)))
+                indices[axis] = tirx.Add(capped, tirx.Select(all_of(free), stay, leave))
         value = rewrite(
             call.args[1], ir.TensorLoad, lambda one: load(at.source, indices) if one.same_as(at) else one
         )
@@ -64,7 +66,7 @@ def _without_moves(position: Expr) -> Expr:
     while isinstance(position, tirx.Add) and isinstance(position.b, tirx.Select):
         if not is_constant(position.b.false_value, FAR_OUTSIDE):
             break
-        position = position.a
+        position = position.a.a
     return position
 
 

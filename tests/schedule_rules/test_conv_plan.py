@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tvm import relax
+from tvm import relax, te, topi
 
 import snaplight as sl
 from benchmarks.layers import Layer
@@ -10,7 +10,7 @@ from benchmarks.scoring import score_plan
 from snaplight.schedule_rules.adreno.conv_plan import plan_convolution
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem, Travel
 from snaplight.targets import CHIPS, Limits
-from tests.support import conv2d, random, relax_module, run
+from tests.support import conv2d, prim_func, random, relax_module, run
 
 
 def best(size, slices, chip="740"):
@@ -37,7 +37,7 @@ def test_default_plans_share_reads_and_spill_nothing(text, accumulate):
         cost for cost, one in zip(score_plan(model.plan), model.kernels, strict=True) if not one.converts
     )
     blocks = np.prod(layer.output_shape) / 4 * -(-layer.in_channels // 4) * layer.filter**2
-    assert cost.counts["texel"] / blocks < 1.5
+    assert cost.counts["texel"] / blocks < 2  # what a tile of four pixels and one slice reads
     assert not {"load", "private_load", "private_store"} & set(cost.counts)
 
 
@@ -61,3 +61,18 @@ def test_default_sums_do_not_stall_where_float16_ones_would():
     )
     (result,) = run(sl.compile(mod, sl.target(max_num_threads=1)), x)
     np.testing.assert_array_equal(result, np.full((1, 4, 1, 1), 9216))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "compute", "expected"),
+    [
+        ([(2, 40, 4)], lambda x: topi.sum(x * x, 1) / 40, 40000),
+        ([(1, 2, 40, 1, 4)], lambda x: topi.sum(x * x, 2, keepdims=True) / 40, 40000),
+        ([(8, 64), (64, 4)], lambda a, b: topi.matmul(a, b) / 1000, 2560),
+    ],
+)
+def test_products_of_activations_do_not_overflow(shapes, compute, expected):
+    inputs = [te.placeholder(shape, "float16") for shape in shapes]
+    model = sl.compile(prim_func(*inputs, compute(*inputs)))
+    (result,) = run(model, *(np.full(shape, 200, "float16") for shape in shapes))
+    np.testing.assert_array_equal(result, expected)

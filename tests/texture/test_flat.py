@@ -49,3 +49,10 @@ def test_layers_that_do_not_fit_one_image_stay_arrays():
     x = random(SHAPE)
     between = np.maximum(conv2d(x, FIRST, padding=(1, 1, 1, 1)), 0)
     assert_close(*run(model, x), conv2d(between, SECOND, padding=(2, 0, 1, 2)))
+
+
+def test_padding_far_past_the_image_is_zero():
+    weights, padding = random((8, 8, 1, 1)), (0, 0, 0, 65536)
+    mod = relax_module(lambda x: relax.op.nn.conv2d(x, relax.const(weights), padding=padding), x=(1, 8, 1, 3))
+    x = random((1, 8, 1, 3))
+    assert_close(*run(sl.compile(mod), x), conv2d(x, weights, padding=padding))

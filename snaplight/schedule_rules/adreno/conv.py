@@ -12,6 +12,7 @@ from snaplight.analysis.convolutions import Convolution, Slide, match_convolutio
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
 from snaplight.analysis.reductions import match_reduction
 from snaplight.analysis.stages import Axis, Fold, Stage
+from snaplight.analysis.widths import widen_floats
 from snaplight.errors import InputError
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, plan_convolution
@@ -34,6 +35,8 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
 
     def match(self, func: tirx.PrimFunc) -> tuple[Convolution, ConvProblem]:
         conv = match_convolution(match_reduction(func))
+        if not conv.has_trained_weights and (self.accumulate == "float32" or conv.is_depthwise):
+            conv = replace(conv, data=widen_floats(conv.data), weight=widen_floats(conv.weight))
         return conv, ConvProblem.of(conv, self.accumulate)
 
     def plan(self, matched: tuple[Convolution, ConvProblem], target: Target) -> Sequence[ConvPlan]:
@@ -102,8 +105,9 @@ class _TiledConv:
         term = read(window, {rows.slot: rows.slot_read, columns.slot: columns.slot_read}) * read(weights)
         summed = (*self.steps, *unrolled, conv.part)
         in_run: tuple[Axis, ...] = ()
-        if (depth := problem.run_depth(*tile.step)) >= 0:
-            summed, in_run = summed[: -1 - depth], summed[-1 - depth :]
+        if problem.has_runs:
+            outside = len(self.steps) + problem.axes_outside_run(tile.step)
+            summed, in_run = summed[:outside], summed[outside:]
         name, axes = ("run", [*summed, *tiles.outputs]) if in_run else ("sum", list(tiles.outputs))
         products = tiles.stage(name, axes, term, _sum(in_run or summed, term))
         self.stages[name] = replace(products, condition=rows.is_not_blank)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Count, Grid, Work, estimate_microseconds
+from snaplight.analysis.cost import READS_IN_FLIGHT, Count, Grid, Work, estimate_microseconds
 from snaplight.analysis.reductions import LANES
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem
-from snaplight.schedule_rules.adreno.tiles import WorkGroup
+from snaplight.schedule_rules.adreno.tiles import START_OPERATIONS, WorkGroup, group_sizes
 from snaplight.schedule_rules.adreno.traffic import Traffic
 from snaplight.targets import Chip, Limits
 
@@ -23,7 +23,6 @@ MOST_PIXELS, MOST_SLICES = 16, 8  # along a side of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
 MOST_SPLITS = 32
 UNEVEN_SPLITS = (2, 4, 8, 16)
-GROUP_SIZES = (WAVE, 2 * WAVE, 4 * WAVE)
 MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
 MOST_REGISTERS = 43  # of 48, leaving the compiler some room
 MOST_HALF_TEXELS = 48  # float16 values can only live in the first 24 registers
@@ -34,7 +33,6 @@ READ_OPERATIONS = 2.6  # a read and its coordinates
 COLUMN_OPERATIONS = 2  # moving a window's column to the next layer
 STORE_OPERATIONS = 8
 STEP_OPERATIONS = 10  # of the loops
-START_OPERATIONS = 100  # finding the tile
 
 
 class Tile(NamedTuple):
@@ -124,7 +122,7 @@ def _work_groups(problem: ConvProblem, limits: Limits) -> list[WorkGroup]:
     uneven = UNEVEN_SPLITS if not problem.weight.buffer_words else ()
     return [
         WorkGroup(size // splits, splits, in_rounds)
-        for size in sorted({min(size, limits.threads) for size in GROUP_SIZES})
+        for size in group_sizes(limits)
         for splits in range(1, min(size, MOST_SPLITS, problem.channels) + 1)
         if problem.channels % splits == 0 or splits in uneven
         for in_rounds in (False, True)[: 1 + (splits > 1)]
@@ -182,8 +180,7 @@ def _step_traffic(problem: ConvProblem, tile: Tile) -> Traffic:
 def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Work:
     looped_taps = problem.rows.taps * problem.columns.taps / (tile.row_taps * tile.column_taps)
     steps = problem.repeats * looped_taps * np.ceil(problem.channels / (splits * tile.channels))
-    depth = problem.run_depth(*tile.step)
-    runs = 0 if depth < 0 else steps * math.prod(tile.step[: len(tile.step) - depth])
+    runs = problem.has_runs * steps * math.prod(tile.step[: problem.axes_outside_run(tile.step)])
     stored = tile.outputs / splits
     finished = rounds * np.ceil(stored / rounds)  # a wave pays for its idle items too
     pooled = (splits > 1) * finished * splits

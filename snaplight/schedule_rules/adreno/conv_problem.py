@@ -63,7 +63,6 @@ class ConvProblem:
     channels: int  # texels along the longest summed axis
     repeats: int  # the other summed axes
     part: int
-    depthwise: bool
     product_dtype: str
     sum_dtype: str
     data: Traffic
@@ -89,7 +88,6 @@ class ConvProblem:
             channels=conv.channels[0].extent,
             repeats=volume(conv.channels[1:]),
             part=conv.part.extent,
-            depthwise=conv.is_depthwise,
             product_dtype=product,
             # A depthwise conv is bound by memory, so float16 sums would gain it nothing.
             sum_dtype=accumulate if product == "float16" and not conv.is_depthwise else "float32",
@@ -116,39 +114,48 @@ class ConvProblem:
     ) -> ConvProblem:
         """An ungrouped conv between textures, for graph passes that weigh one form against another."""
         words = LANES * np.dtype(dtype).itemsize / WORD_BYTES
-        texel, sum_dtype = Traffic(reads=1, texture_words=words), accumulate if dtype == "float16" else dtype
-        shape = (batch, slices, slices, rows, columns, channels, 1, LANES, False)
-        return cls(*shape, dtype, sum_dtype, texel, texel, Traffic(), words, dram_bytes)
+        texel = Traffic(reads=1, texture_words=words)
+        return cls(
+            batch=batch,
+            slices=slices,
+            group_slices=slices,
+            rows=rows,
+            columns=columns,
+            channels=channels,
+            repeats=1,
+            part=LANES,
+            product_dtype=dtype,
+            sum_dtype=accumulate if dtype == "float16" else dtype,
+            data=texel,
+            weight=texel,
+            epilogue=NO_TRAFFIC,
+            store_words=words,
+            dram_bytes=dram_bytes,
+        )
 
-    def run_depth(self, *step: int) -> int:
-        """How many of a step's (channels, column taps, row taps), from the last, make one float16 run.
+    @property
+    def has_runs(self) -> bool:
+        """Whether short runs of products are summed in float16, and the runs in float32."""
+        return self.product_dtype != self.sum_dtype
 
-        -1 where there are no runs, as products and sums have one type.
-        """
-        if self.product_dtype == self.sum_dtype:
-            return -1
-        products = self.part
-        for depth, extent in enumerate(reversed(step)):
-            if products >= SHORTEST_RUN or products * extent > LONGEST_RUN:
-                return depth
-            products *= extent
-        return len(step)
+    def axes_outside_run(self, step: tuple[int, ...]) -> int:
+        """How many of a step's axes lie outside a run, which takes the last ones until it is long enough."""
+        outside, products = len(step), self.part
+        while outside and products < SHORTEST_RUN and products * step[outside - 1] <= LONGEST_RUN:
+            outside -= 1
+            products *= step[outside]
+        return outside
 
 
 def _filter(data: Expr, slide: Slide) -> Travel:
     """The distinct places along one axis that a single value of `data` reads, as the taps of a filter."""
     pixel, analyzer = slide.pixel.var, Analyzer()
-    positions = [position for at in loads(data) for position in at.indices if pixel in variables(position)]
-    lines = [
-        list(map(analyzer.simplify, detect_linear_equation(position, [pixel]))) for position in positions
-    ]
-    if (
-        len(lines) < 2
-        or not all(lines)
-        or not all(isinstance(one, tirx.IntImm) for line in lines for one in line)
-    ):
-        return Travel(1, 1, 1, 1)
-    offsets = sorted({offset.value for _, offset in lines})
-    return Travel(
-        1, len(offsets), max(1, lines[0][0].value), max(1, math.gcd(*(n - offsets[0] for n in offsets)))
-    )
+    stride, offsets = 1, set()
+    for position in (one for at in loads(data) for one in at.indices if pixel in variables(one)):
+        line = [analyzer.simplify(term) for term in detect_linear_equation(position, [pixel])]
+        if not line or not all(isinstance(term, tirx.IntImm) for term in line):
+            return Travel(1, 1, 1, 1)
+        stride, offset = (term.value for term in line)
+        offsets.add(offset)
+    dilation = math.gcd(*(offset - min(offsets) for offset in offsets))
+    return Travel(1, max(1, len(offsets)), max(1, stride), max(1, dilation))

@@ -9,17 +9,18 @@ import numpy as np
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Grid, Work, estimate_microseconds
+from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
 from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
 from snaplight.analysis.reductions import FusedReduction, match_reduction
 from snaplight.analysis.stages import Axis, Fold, vars_of, volume
 from snaplight.analysis.widths import widen_floats
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand
+from snaplight.schedule_rules.adreno.tiles import START_OPERATIONS, Tiles, WorkGroup, expand, group_sizes
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
 from snaplight.targets import Limits, chip_of
 
 MOST_UNROLLED_TERMS = 16
+REGISTERS = 12  # what Mesa allocates for one texel and a few terms in flight
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -44,10 +45,9 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
     def plan(self, matched: FusedReduction, target: Target) -> Sequence[ReductionPlan]:
         limits, terms = Limits.of(target), volume(matched.fold.axes)
         total_bytes = matched.lane.extent * np.dtype(dtype_of(matched.total)).itemsize
-        sizes = sorted({min(size, limits.threads) for size in (WAVE, 2 * WAVE, 4 * WAVE)})
         groups = [
             WorkGroup(size // splits, splits)
-            for size in sizes
+            for size in group_sizes(limits)
             for splits in SPLITS
             if splits == 1 or (splits <= min(size, terms) and size * total_bytes <= limits.local_bytes)
         ]
@@ -96,12 +96,12 @@ def _work(reduction: FusedReduction, terms: np.ndarray, splits: np.ndarray, tota
     per_term = term.operations + lane.extent + 4 * len(reduction.fold.axes)
     return Work(
         half_operations=0,
-        full_operations=terms * per_term + pooled * lane.extent + epilogue.operations + 40,
+        full_operations=terms * per_term + pooled * lane.extent + epilogue.operations + START_OPERATIONS,
         texture_words=terms * term.texture_words + epilogue.texture_words / splits,
         buffer_words=terms * term.buffer_words
         + (epilogue.buffer_words + store_words(reduction.outputs, lane)) / splits,
         local_words=(splits > 1) * 2 * max(1, total_bytes / WORD_BYTES),
         read_waits=np.ceil(terms * term.reads / READS_IN_FLIGHT) + 1,
         local_waits=pooled,
-        registers=8,
+        registers=REGISTERS,
     )

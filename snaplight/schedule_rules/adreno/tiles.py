@@ -15,7 +15,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from snaplight.analysis.building import function_of
-from snaplight.analysis.cost import Count
+from snaplight.analysis.cost import WAVE, Count
 from snaplight.analysis.expressions import (
     Buffer,
     Expr,
@@ -30,14 +30,21 @@ from snaplight.analysis.expressions import (
 )
 from snaplight.analysis.reductions import LANES, FusedReduction
 from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
+from snaplight.targets import Limits
 
 Loops = dict[Axis, LoopRV]
+START_OPERATIONS = 100  # instructions with which a work-item finds its tile
 
 
 class WorkGroup(NamedTuple):
     tiles: Count  # that a work-group covers
     splits: Count  # work-items that share one tile's reduction
     in_rounds: Count = False  # whether they pool it in parts, along the tile's first axis
+
+
+def group_sizes(limits: Limits) -> list[int]:
+    """Whole waves, unless the target allows less than one."""
+    return sorted({min(waves * WAVE, limits.threads) for waves in (1, 2, 4)})
 
 
 class Tiles:
