@@ -6,6 +6,7 @@ Some of TVM's converters emit finished TIR, which no layout or fusion pass can s
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax
@@ -164,6 +165,13 @@ def _celu(node: Node) -> relax.Expr:
     return op.add(op.nn.relu(x), op.minimum(below, zero))
 
 
+def _one_hot(node: Node) -> relax.Expr:
+    """TVM's output has 64 bits, whatever the type of the values."""
+    off, on = (relax.const(value, dtype_of(node.input(2))) for value in node.values(2))
+    flags = replace(node, inputs=[*node.inputs[:2], constant(np.array([0, 1]))]).convert_with_tvm()
+    return op.where(op.astype(flags, "bool"), on, off)
+
+
 def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
     """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
 
@@ -199,6 +207,7 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "Mean": _mean,
     "Min": _chain(op.minimum),
     "NonMaxSuppression": _data_dependent,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Pow": _pow,
     "Resize": resize,

@@ -1,4 +1,4 @@
-"""Element types that no kernel can hold are refused in one line."""
+"""Element types are kept, or else refused in one line."""
 
 import numpy as np
 import pytest
@@ -19,6 +19,14 @@ def test_an_input_of_an_unsupported_type(elem_type, name):
     model.graph.input[0].type.tensor_type.elem_type = elem_type
     with pytest.raises(ModelError, match=f"^input 'v0' has the element type {name}, which is not supported$"):
         sl.compile(model)
+
+
+def test_one_hot_has_the_type_of_its_values():
+    net = Net()
+    model = net.check(
+        net.OneHot(net.given(np.array([2, -1, 0])), np.int64(4), np.array([-1, 2.5], "float32"))
+    )
+    assert not any("double" in kernel.source for kernel in model.plan.kernels)
 
 
 def test_a_power_of_integers_is_refused_with_its_node():
