@@ -14,7 +14,8 @@ from snaplight.analysis.evaluation import evaluate
 from snaplight.analysis.expressions import Buffer, Expr, dtype_of, load, rewrite, substitute, variables
 from snaplight.analysis.stages import Declined, Stage, axes_for, vars_of, volume
 from snaplight.graph.contractions import Contraction, find_contraction
-from snaplight.graph.region import Region, largest_magnitude
+from snaplight.graph.precision import largest_magnitude
+from snaplight.graph.region import Region
 
 SMALL = 4096  # elements: a constant may always grow to this size
 MOST_GROWTH = 16  # a larger constant may be this many times its sources, or else it is computed in place

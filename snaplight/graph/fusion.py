@@ -84,9 +84,10 @@ class _Fuser:
             self._add_pointwise(stage)
 
     def _add_pointwise(self, stage: Stage) -> None:
+        is_term = self._is_cheap_term(stage)
         stage = self._with_floating_inlined(stage)
         must_store = stage.buffer in self.region.outputs or stage.buffer in self.concats
-        if not must_store and is_movement(stage.value):
+        if not must_store and (is_term or is_movement(stage.value)):
             self.floating[stage.buffer] = stage
         elif self._join(stage) or self._join_transposed(stage):
             pass
@@ -96,6 +97,12 @@ class _Fuser:
             self._start(stage, Layout.activation(stage.shape, self.concats[stage.buffer].channels))
         else:
             self._start(stage)
+
+    def _is_cheap_term(self, stage: Stage) -> bool:
+        """A temporary of one tensor that is only reduced, such as squares. Stored, it would be float32."""
+        readers = self.readers.get(stage.buffer, [])
+        is_temporary = stage.buffer not in self.region.declared
+        return is_temporary and len(stage.sources) == len(readers) == 1 and readers[0].fold is not None
 
     def _most_repeats(self, stage: Stage) -> int:
         """An operator's own temporary, such as a softmax's exponentials, is cheaper twice than stored."""

@@ -17,6 +17,7 @@ from snaplight.graph.folding import fold_constants, fold_scales, share_reduction
 from snaplight.graph.fusion import fuse
 from snaplight.graph.options import Options
 from snaplight.graph.packing import Packer
+from snaplight.graph.precision import widen_sums_of_squares
 from snaplight.graph.region import Operator, Region
 from snaplight.graph.winograd import use_winograd
 from snaplight.schedule_rules.base import needs_schedule
@@ -101,6 +102,7 @@ class _KernelFormer:
         region.drop_unused()
         share_reductions(region)
         fold_scales(region)
+        widen_sums_of_squares(region)
         use_winograd(region, self.target, self.options)
         region.drop_unused()
 

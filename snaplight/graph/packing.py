@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from tvm.sym import Analyzer
 
 from snaplight.analysis.building import function_of
+from snaplight.analysis.convolutions import TRAINED_WEIGHTS
 from snaplight.analysis.expressions import (
     COMPARISONS,
     Buffer,
@@ -36,9 +37,8 @@ from snaplight.graph.contractions import weight_layout
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
 from snaplight.graph.options import Options
-from snaplight.graph.region import Region, largest_magnitude
-
-FLOAT16_LEAST = 2.0**-14  # smaller values lose precision, and a GPU may flush them to zero
+from snaplight.graph.precision import suits_float16
+from snaplight.graph.region import Region
 
 Kind = Literal["conversion", "depthwise", "pointwise", "other"]
 
@@ -70,7 +70,8 @@ class PackedKernel:
         stages = [stage.substituting(scoped) for stage in self.stages]
         # A block without a reduction is one launch. The rules for reductions read one condition a block.
         blocks = [[stage] for stage in stages] if self.reduction else [stages]
-        return function_of(list(scoped.values()), {f"stage{n}": block for n, block in enumerate(blocks)})
+        func = function_of(list(scoped.values()), {f"stage{n}": block for n, block in enumerate(blocks)})
+        return func.with_attr(TRAINED_WEIGHTS, True)
 
 
 class Packer:
@@ -180,12 +181,7 @@ class Packer:
         if tensor in region.inputs or tensor in region.outputs:
             return declared
         dtype, array = self._options.dtype or declared, region.constants.get(tensor)
-        return "float32" if dtype == "float16" and array is not None and not _suits_float16(array) else dtype
-
-
-def _suits_float16(array: np.ndarray) -> bool:
-    largest = largest_magnitude(array)
-    return array.dtype == np.float16 or largest == 0 or FLOAT16_LEAST <= largest <= FLOAT16_MAX
+        return "float32" if dtype == "float16" and array is not None and not suits_float16(array) else dtype
 
 
 def _constant_layout(at: ir.TensorLoad, lanes: Var | None) -> Layout:

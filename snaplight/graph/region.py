@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from tvm import ir, relax, tirx
 
-from snaplight.analysis.expressions import Buffer, cast, dtype_of, new_buffer, shape_of
+from snaplight.analysis.expressions import Buffer, cast, dtype_of, new_buffer, rewrite, shape_of
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import Declined, Stage
 from snaplight.analysis.widths import widen_floats, widened
@@ -43,9 +43,9 @@ class Operator:
 def _widened(stage: Stage, buffers: dict[Buffer, Buffer]) -> Stage:
     buffer = buffers[stage.buffer]
     fold = stage.fold and replace(stage.fold, identity=widen_floats(stage.fold.identity))
-    return replace(
-        stage, buffer=buffer, value=cast(widen_floats(stage.value, buffers), dtype_of(buffer)), fold=fold
-    )
+    # A cast up from float16 now does nothing, and would hide that a conv multiplies two loads.
+    value = rewrite(widen_floats(stage.value, buffers), tirx.Cast, lambda one: cast(one.value, dtype_of(one)))
+    return replace(stage, buffer=buffer, value=cast(value, dtype_of(buffer)), fold=fold)
 
 
 @dataclass
@@ -109,11 +109,6 @@ class Region:
 
 def like_buffer(buffer: Buffer, name: str) -> Buffer:
     return new_buffer(name, shape_of(buffer), dtype_of(buffer))
-
-
-def largest_magnitude(array: np.ndarray) -> float:
-    """Without the copy that `abs` would make."""
-    return float(max(array.max(), -array.min()))
 
 
 def tensor_dtype(ty: relax.TensorType) -> str:

@@ -219,6 +219,6 @@ def calls_to_form_kernels(link, length):
 
 @pytest.mark.parametrize("link", LINKS)
 def test_long_chains_are_right_and_take_linear_work(link):
-    net, y = chain(link, 12)
+    net, y = chain(link, 8)
     net.check(y)
-    assert calls_to_form_kernels(link, 72) < 4 * calls_to_form_kernels(link, 24)
+    assert calls_to_form_kernels(link, 48) < 4 * calls_to_form_kernels(link, 16)

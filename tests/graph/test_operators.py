@@ -179,6 +179,14 @@ def test_rank_5_tensors_that_no_texel_holds(dtype):
     assert_close(run(model, x)[0], (x + x).sum(2, dtype))
 
 
+@pytest.mark.parametrize("axes", [[1], [2, 3]], ids=["channels", "pixels"])
+def test_a_float16_norm_whose_squares_pass_65504(axes):
+    net = Net()
+    x = net.conv(net.given(net.random(1, 4, 9, 9, scale=300)), 6, 1)
+    deviation = net.Sqrt(net.Add(net.ReduceMean(net.Mul(x, x), axes), 1e-5))
+    net.check(net.Div(x, deviation), net.ReduceL2(x, axes), dtype="float16")
+
+
 def test_rank_5_with_a_symbolic_last_axis():
     model = sl.compile(relax_module(op.nn.relu, x=(1, 2, 3, 5, tirx.Var("n", "int64"))))
     for x in (random((1, 2, 3, 5, 4)), random((1, 2, 3, 5, 3))):
