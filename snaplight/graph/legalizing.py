@@ -13,6 +13,7 @@ from snaplight.analysis.reductions import LANES
 from snaplight.graph.region import tensor_dtype
 
 Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
+LAYOUTS = ("data_layout", "kernel_layout", "out_layout")
 
 
 def _stock(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -28,9 +29,8 @@ def _shape(tensor: ir.Expr) -> list[int] | None:
 
 
 def _remade(call: ir.Call, data: ir.Expr, weight: ir.Expr, **changes: object) -> ir.Call:
-    layouts = ("data_layout", "kernel_layout", "out_layout")
-    names = ("strides", "padding", "dilation", "groups", *layouts, "out_dtype")
-    attributes = {name: getattr(call.attrs, name) for name in names} | changes
+    names = ("strides", "padding", "output_padding", "dilation", "groups", *LAYOUTS, "out_dtype")
+    attributes = {name: getattr(call.attrs, name) for name in names if hasattr(call.attrs, name)} | changes
     return getattr(op.nn, call.op.name.rpartition(".")[2])(data, weight, **attributes)
 
 
@@ -57,8 +57,9 @@ def _resize_groups(
 def _conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """Make each group a whole number of texels, or one channel in and one out."""
     (data, weight), attrs = call.args, call.attrs
-    if not all(layout.isalpha() for layout in (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)):
-        return _unpacked_conv(builder, call)
+    data_layout, kernel_layout, _ = ("".join(filter(str.isupper, one)) for one in _layouts(call))
+    if _layouts(call) != (plain := (data_layout, kernel_layout, data_layout)):
+        return _in_layouts(builder, call, plain, _conv)
     if attrs.groups == 1 or _shape(data) is None or not (shape := _shape(weight)):
         return _stock(builder, call)
     outputs, inputs = (attrs.kernel_layout.index(name) for name in "OI")
@@ -77,18 +78,23 @@ def _conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return _resize_groups(builder, wide, attrs.out_layout.index("C"), groups, features)
 
 
-def _unpacked_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """A conv in a blocked layout such as NCHW4c, as a plain one between changes of layout."""
-    attrs = call.attrs
-    given = (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)
-    plain = ["".join(filter(str.isupper, layout)) for layout in given]
+def _layouts(call: ir.Call) -> tuple[str, ...]:
+    return tuple(getattr(call.attrs, name) for name in LAYOUTS)
+
+
+def _in_layouts(
+    builder: relax.BlockBuilder, call: ir.Call, layouts: Sequence[str], legalize: Legalization
+) -> ir.Expr:
+    """A conv in layouts such as NCHW4c, as one in these `layouts` between moves, which fusion absorbs."""
 
     def convert(tensor: ir.Expr, source: str, destination: str) -> ir.Expr:
+        if source == destination:
+            return tensor
         return builder.emit_te(topi.layout_transform, tensor, source, destination)
 
-    data, weight = map(convert, call.args, given, plain)
-    conv = _remade(call, data, weight, data_layout=plain[0], kernel_layout=plain[1], out_layout=plain[2])
-    return convert(builder.emit(_conv(builder, builder.normalize(conv))), plain[2], given[2])
+    data, weight = map(convert, call.args, _layouts(call), layouts)
+    conv = builder.normalize(_remade(call, data, weight, **dict(zip(LAYOUTS, layouts, strict=True))))
+    return convert(builder.emit(legalize(builder, conv)), layouts[2], call.attrs.out_layout)
 
 
 def _transposed_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -98,11 +104,10 @@ def _transposed_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """
     (data, weight), attrs = call.args, call.attrs
     shapes, strides = [_shape(one) for one in (data, weight, call)], [int(n) for n in attrs.strides]
-    spatial = attrs.data_layout[2:]
-    is_plain = (
-        attrs.data_layout == attrs.out_layout == f"NC{spatial}" and attrs.kernel_layout == f"IO{spatial}"
-    )
-    if not (shapes[0] and shapes[1] and shapes[2] and is_plain):
+    spatial = "DHW"[-len(strides) :]
+    if _layouts(call) != (plain := (f"NC{spatial}", f"IO{spatial}", f"NC{spatial}")):
+        return _in_layouts(builder, call, plain, _transposed_conv)
+    if not (shapes[0] and shapes[1] and shapes[2]):
         return _stock(builder, call)
     (_, channels, *sides), (_, features, *filters), groups = shapes[0], shapes[1], attrs.groups
     dilations = [int(n) for n in attrs.dilation]

@@ -221,6 +221,33 @@ def test_relax_nhwc_convs(groups):
     assert_stays_in_textures(model)
 
 
+def test_a_grouped_conv_whose_output_has_another_layout():
+    x, w = random((2, 4, 5, 7)), random((6, 2, 3, 3))
+    mod = relax_module(lambda x: op.nn.conv2d(x, relax.const(w), groups=2, out_layout="NHWC"), x=x.shape)
+    assert_close(run(sl.compile(mod), x)[0], np.moveaxis(conv2d(x, w), 1, 3))
+
+
+def test_relax_nhwc_transposed_conv():
+    x, w = random((2, 4, 5, 6)), random((2, 3, 6, 5))
+    mod = relax_module(
+        lambda x: op.nn.conv2d_transpose(x, relax.const(w), (2, 3), output_padding=(1, 0), **NHWC), x=x.shape
+    )
+    blocks = np.einsum("nhwi,yxio->nhywxo", x, w).reshape(2, 8, 15, 5)
+    model = sl.compile(mod)
+    assert_close(run(model, x)[0], np.pad(blocks, [(0, 0), (0, 1), (0, 0), (0, 0)]))
+    assert rules(model)[1] == "conv"
+
+
+def test_a_float16_conv_with_a_float32_output_reads_textures():
+    x, w = random((1, 6, 5, 7), "float16"), random((5, 6, 3, 3), "float16")
+    mod = relax_module(
+        lambda x: op.nn.conv2d(x, relax.const(w), out_dtype="float32"), x=relax.TensorType(x.shape, "float16")
+    )
+    model = sl.compile(mod)
+    assert_close(run(model, x)[0], conv2d(x, w), 4e-3)
+    assert rules(model) == ["default", "conv"]
+
+
 def test_an_nhwc_export_pays_nothing_for_its_transposes():
     net = Net()
     x = net.input(1, 6, 7, 3)
