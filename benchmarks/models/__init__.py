@@ -1,9 +1,11 @@
 """Vision networks as torch exports them, with seeded weights. Loading needs no torch and no download."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 
+from benchmarks.models.quantize import quantize
 from benchmarks.models.weights import is_stripped, seeded
 
 SIZES = {
@@ -41,3 +43,10 @@ def load(name: str, size: int | tuple[int, int] | None = None, batch: int = 1) -
     for tensor in filter(is_stripped, model.graph.initializer):
         tensor.raw_data = seeded(tensor).tobytes()
     return model
+
+
+def quantized(
+    name: str, size: int | tuple[int, int] | None = None, form: str = "qdq", **options: Any
+) -> onnx.ModelProto:
+    """The network, statically quantised by onnxruntime. `form` and `options` are those of `quantize`."""
+    return quantize(load(name, size), form, **options)
