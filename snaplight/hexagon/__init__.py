@@ -1,0 +1,1 @@
+"""What Hexagon kernels are made of: layouts, tensors and lowering."""
