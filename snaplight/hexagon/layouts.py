@@ -130,7 +130,7 @@ class WeightLayout:
         height, width, blocks = self._height(row), self._width(column), self.table_shape[2:]
         left = (column + 1) * CHUNK_WIDTH - self._missing_columns - width
         taps = (row * CHUNK_HEIGHT * self.shape[1] + left * height) * math.prod(blocks)
-        taps += row_major(channels, blocks) * height * width
+        taps = taps + row_major(channels, blocks) * height * width
         return (taps * TAP_ELEMENTS + self.locate(y, x, i, o)[1],)
 
     @property
