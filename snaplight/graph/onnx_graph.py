@@ -20,11 +20,16 @@ from tvm import relax
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_node import TVM_CONVERTERS, Node, constant, is_constant, shape_of
 from snaplight.graph.onnx_operators import CONVERTERS
+from snaplight.graph.onnx_quantized import IntegerConverter
+from snaplight.graph.onnx_quantized_forms import CONTRIB, in_qdq_form
+from snaplight.graph.onnx_quantized_operators import INTEGER_CONVERTERS
+from snaplight.graph.options import QUANTIZED
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # The operators of onnxruntime's own domain that TVM converts.
 CONTRIB_OPERATORS = ("BiasGelu", "FastGelu", "Gelu", "SkipLayerNormalization", "EmbedLayerNormalization")
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
+OWN_CONVERTERS = CONVERTERS | INTEGER_CONVERTERS
 
 
 def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, ...], str]]) -> tvm.IRModule:
@@ -43,17 +48,19 @@ def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, 
         for index, (name, (shape, dtype)) in enumerate(inputs.items())
     }
     builder = relax.BlockBuilder()
-    failure = None
+    walk, failure = _Walk(builder, opset, dict(params)), None
     with builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
             try:
-                outputs = _Walk(builder, opset, dict(params)).graph(model.graph)
+                outputs = walk.graph(model.graph)
             except ModelError as error:  # A builder that is dropped in mid-function prints a warning.
                 outputs, failure = [], error
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
     if failure:
         raise failure
+    if walk.integers.has_integer_activations:
+        return relax.transform.DeadCodeElimination()(builder.get()).with_attr(QUANTIZED, True)
     return builder.get()
 
 
@@ -69,6 +76,7 @@ class _Walk:
         self.opset = opset
         self.values = values
         self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
+        self.integers = IntegerConverter(self._outputs)
 
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
         for tensor in graph.initializer:
@@ -76,7 +84,8 @@ class _Walk:
                 self.values[tensor.name] = constant(numpy_helper.to_array(tensor))
         for proto in _live_nodes(graph):
             with _blame(_refusal(proto)):
-                self._add(proto)
+                for part in in_qdq_form(proto, lambda name: len(shape_of(self._value(name)))):
+                    self._add(part)
         with _blame("cannot import the graph's outputs"):
             return [self._value(output.name) for output in graph.output]
 
@@ -88,14 +97,14 @@ class _Walk:
         return self.values[name]
 
     def _add(self, proto: onnx.NodeProto) -> None:
-        contrib = proto.domain == "com.microsoft" and proto.op_type in CONTRIB_OPERATORS
+        contrib = proto.domain == CONTRIB and proto.op_type in CONTRIB_OPERATORS
         if proto.domain not in STANDARD_DOMAINS and not contrib:
             raise NotImplementedError("the operator is not supported")
         inputs = [self._value(name) if name else None for name in proto.input]
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
         attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
         node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder)
-        outputs = self._outputs(node)
+        outputs = self.integers.outputs(node)
         self.values.update(zip(proto.output, outputs, strict=False))
         self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
 
@@ -106,9 +115,9 @@ class _Walk:
             return self.graph(node.attrs["then_branch" if node.values(0)[0] else "else_branch"])
         if (arrays := _fold(node)) is not None:
             return [constant(array) for array in arrays]
-        if node.op not in CONVERTERS and node.op not in TVM_CONVERTERS:
+        if node.op not in OWN_CONVERTERS and node.op not in TVM_CONVERTERS:
             raise NotImplementedError("the operator is not supported")
-        result = self._emit(CONVERTERS.get(node.op, Node.convert_with_tvm)(node))
+        result = self._emit(OWN_CONVERTERS.get(node.op, Node.convert_with_tvm)(node))
         if _handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
         return [self._emit(result[index]) for index in range(min(node.outputs, len(result.ty.fields)))]
@@ -137,10 +146,7 @@ def _fold(node: Node) -> list[np.ndarray] | None:
         or not all(value is None or is_constant(value) for value in node.inputs)
     ):
         return None
-    try:
-        return node.evaluate()
-    except (NotImplementedError, RuntimeError):  # The reference lacks some old versions of operators.
-        return None
+    return node.try_to_evaluate()
 
 
 def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

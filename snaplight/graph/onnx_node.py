@@ -57,10 +57,19 @@ class Node:
     def with_attrs(self, **attrs: Any) -> "Node":
         return replace(self, attrs=self.attrs | attrs)
 
+    def with_inputs(self, *inputs: Any) -> "Node":
+        return replace(self, inputs=list(inputs))
+
     def convert_with_tvm(self) -> relax.Expr:
         converter = TVM_CONVERTERS[self.op].get_converter(self.opset)
         attrs = self.attrs | {"tvm_custom": {"name": self.op, "num_outputs": self.outputs}}
         return self.builder.normalize(converter(self.builder, onnx_input(self.inputs), attrs, [{}, {}]))
+
+    def try_to_evaluate(self) -> list[np.ndarray] | None:
+        try:
+            return self.evaluate()
+        except (NotImplementedError, RuntimeError):  # The reference lacks some old versions of operators.
+            return None
 
     def evaluate(self) -> list[np.ndarray]:
         """The outputs of a node whose inputs are all constants, from ONNX's reference implementation."""

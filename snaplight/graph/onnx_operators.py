@@ -30,14 +30,18 @@ def _with_total_pads(node: Node, totals: list[int]) -> Node:
     return node.with_attrs(auto_pad=b"NOTSET", pads=before + after)
 
 
-def _windowed(node: Node) -> relax.Expr:
+def with_explicit_pads(node: Node) -> Node:
     """TVM miscounts `auto_pad` for pools, and makes it a separate TIR function for convs."""
     if node.text("auto_pad", "NOTSET").startswith("SAME"):
         sizes = shape_of(node.input(0))[2:]
         axes = zip(sizes, node.attrs.get("strides", [1] * len(sizes)), _spans(node), strict=True)
         totals = [max(span - (size % stride or stride), 0) for size, stride, span in axes]
         node = _with_total_pads(node, totals).with_attrs(ceil_mode=0)
-    return node.convert_with_tvm()
+    return node
+
+
+def _windowed(node: Node) -> relax.Expr:
+    return with_explicit_pads(node).convert_with_tvm()
 
 
 def _conv_transpose(node: Node) -> relax.Expr:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import tvm
 
 from snaplight.errors import InputError
+
+QUANTIZED = "snaplight.quantized"  # marks a module whose activations are integers
 
 
 @dataclass(frozen=True)
@@ -16,3 +20,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.dtype not in (None, "float16", "float32"):
             raise InputError(f"dtype must be 'float32' or 'float16', not {self.dtype!r}")
+
+    def for_module(self, mod: tvm.IRModule) -> Options:
+        """A quantised model keeps its own dtypes: float16 holds neither its int32 sums nor their scales."""
+        return replace(self, dtype=None) if mod.attrs and QUANTIZED in mod.attrs else self

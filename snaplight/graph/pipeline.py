@@ -57,7 +57,7 @@ def _on_physical_devices(mod: tvm.IRModule) -> tvm.IRModule:
 
 def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
     """From Relax operators to calls of unscheduled kernels."""
-    transform = relax.transform
+    transform, options = relax.transform, options.for_module(mod)
     before = [
         transform.InlinePrivateFunctions(),
         transform.DecomposeOpsForInference(),
