@@ -16,8 +16,9 @@ from snaplight.graph.quantized import Window
 from snaplight.graph.region import array_of
 
 BYTES = ("int8", "uint8")
-# Adding this to a float32 below 2 ** 22 rounds it half to even, with no call to a maths library.
-ROUNDER = 3 << 22
+# Between 2 ** 23 and 2 ** 24 a float32 has no fraction, so adding this rounds half to even without a maths
+# library. It has few digits because TVM prints only seven in OpenCL.
+ROUNDER = 12_000_000
 
 
 def emit(node: Node, name: str, define: Callable[..., te.Tensor], *operands: Any) -> relax.Expr:
@@ -83,8 +84,8 @@ def _zero(zero: relax.Expr | None, count: int) -> Any:
         return 0
     if (size := np.prod(shape_of(zero), dtype=int)) not in (1, count):
         raise ValueError(f"it has {size} zero points where {count} are needed")
-    values = np.unique(array_of(zero)) if is_constant(zero) else ()
-    return int(values[0]) if len(values) == 1 else zero
+    values = set(array_of(zero).ravel().tolist()) if is_constant(zero) else set()
+    return values.pop() if len(values) == 1 else zero
 
 
 def _affine(node: Node, name: str, combine: Callable[[Expr, Expr, Expr], Expr]) -> relax.Expr:
