@@ -1,4 +1,4 @@
-"""dlight schedule rules for Qualcomm Adreno GPUs, with the pipeline and runner that make them usable."""
+"""dlight schedule rules for Qualcomm Adreno GPUs and Hexagon DSPs, with their pipelines and runners."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from snaplight.model import Model, compile
     from snaplight.schedule_rules import (
         adreno_rules,
+        hexagon_rules,
         schedule_default,
         schedule_fallback,
         schedule_inline_blocks,
@@ -26,12 +27,13 @@ _HOMES = {
     "adreno_rules": "schedule_rules",
     "compile": "model",
     "get_texture_storage": "texture",
+    "hexagon_rules": "schedule_rules",
     "relax_pipeline": "graph.pipeline",
     "schedule_default": "schedule_rules",
     "schedule_fallback": "schedule_rules",
     "schedule_inline_blocks": "schedule_rules",
 }
-_PACKAGES = ("analysis", "graph", "runtime", "schedule_rules", "texture")
+_PACKAGES = ("analysis", "graph", "hexagon", "runtime", "schedule_rules", "texture")
 
 __all__ = [
     "TIR_PIPELINE",
@@ -45,6 +47,7 @@ __all__ = [
     "adreno_rules",
     "compile",
     "get_texture_storage",
+    "hexagon_rules",
     "relax_pipeline",
     "schedule_default",
     "schedule_fallback",

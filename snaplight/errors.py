@@ -14,7 +14,7 @@ class InputError(SnaplightError, ValueError):
 
 
 class TargetError(SnaplightError, ValueError):
-    """The target is unknown, or is not an Adreno OpenCL target."""
+    """The target is unknown, or is neither an Adreno OpenCL target nor a Hexagon one."""
 
 
 class LoweringError(SnaplightError):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from snaplight.graph.options import Options
 from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table
 from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
+from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import ordered_inputs
 from snaplight.runtime.opencl import OpenCLRunner, Progress
 from snaplight.runtime.plan import LaunchPlan
@@ -24,6 +26,7 @@ from snaplight.runtime.plan import LaunchPlan
 StepProgress = Callable[[str, int, int], None]
 Inputs = Mapping[str, ArrayLike]
 FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
+Runner = OpenCLRunner | Emulator
 KEPT_SHAPES = 4  # how many sets of input shapes stay compiled and on the device
 
 
@@ -68,6 +71,7 @@ class Model:
             isinstance(n, str) for one in self._declared.values() for n in one
         )
         self._shapes: FixedShapes | None = None
+        self._packets: dict[FixedShapes | None, Sequence[int]] = {}
 
         def step(name: str) -> Progress | None:
             return functools.partial(progress, name) if progress else None
@@ -77,7 +81,9 @@ class Model:
             return compile_source(source, dict(shapes), target, options, step("Scheduling"))
 
         @functools.lru_cache(KEPT_SHAPES)
-        def runner(shapes: FixedShapes, device: str | None) -> OpenCLRunner:
+        def runner(shapes: FixedShapes, device: str | None) -> Runner:
+            if targets.is_hexagon(target):
+                return Emulator(compiled(shapes).plan, targets.hexagon_of(target), device)
             return OpenCLRunner(compiled(shapes).plan, device, progress=step("Building"))
 
         self._compiled, self._runner = compiled, runner
@@ -92,17 +98,26 @@ class Model:
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
-        """What was decided for each launch."""
-        return self._latest().kernels
+        """What was decided for each launch. On Hexagon, a run adds its packets."""
+        kernels, packets = self._latest().kernels, self._packets.get(self._shapes)
+        if packets is None:
+            return kernels
+        return tuple(replace(one, packets=count) for one, count in zip(kernels, packets, strict=True))
 
     def run(self, inputs: Inputs, device: str | None = None) -> list[np.ndarray]:
         """The outputs, in the model's order. The first run on a device builds kernels and uploads weights."""
         runner, arrays = self._prepare(inputs, device)
-        return runner.run(arrays)
+        if isinstance(runner, OpenCLRunner):
+            return runner.run(arrays)
+        result = runner.run(arrays)
+        self._packets = {self._shapes: result.packets}
+        return result.outputs
 
     def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
         """The median microseconds of each launch on the device."""
         runner, arrays = self._prepare(inputs, device)
+        if isinstance(runner, Emulator):
+            raise InputError("the Hexagon emulator has no clock: a run counts each kernel's packets instead")
         return runner.profile(arrays, repeat)
 
     def report(self, reasons: bool = False) -> str:
@@ -116,7 +131,7 @@ class Model:
     def _latest(self) -> Compiled:
         return self._compiled(self._shapes if self._shapes is not None else self._fix({}))
 
-    def _prepare(self, inputs: Inputs, device: str | None) -> tuple[OpenCLRunner, list[np.ndarray]]:
+    def _prepare(self, inputs: Inputs, device: str | None) -> tuple[Runner, list[np.ndarray]]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a mapping from name to array, not {type(inputs).__name__}")
         shapes = self._shapes

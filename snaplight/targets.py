@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from snaplight.errors import TargetError
@@ -42,6 +42,34 @@ CHIPS = {
 }
 DEFAULT_TARGET = "adreno-740"
 
+HVX_BYTES = 128  # in a vector register (TVM's tags: +hvx-length128b)
+HVX_REGISTERS = 32  # for each thread (Hexagon HVX Programmer's Reference Manual)
+
+
+@dataclass(frozen=True)
+class Hexagon:
+    """What the planner knows of a Hexagon DSP."""
+
+    version: int  # of the instruction set
+    vtcm_bytes: int  # TVM's tags: vtcm-capacity
+    threads: int = 4  # that can use HVX at once (TVM's tags: num-cores)
+
+    @property
+    def has_float_vectors(self) -> bool:
+        return self.version >= 68
+
+
+HEXAGONS = {
+    f"hexagon-v{chip.version}": chip
+    for chip in (
+        Hexagon(66, 256 << 10),
+        Hexagon(68, 4 << 20),
+        Hexagon(69, 8 << 20),
+        Hexagon(73, 8 << 20),
+        Hexagon(75, 8 << 20),
+    )
+}
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -73,6 +101,7 @@ _LEAST_LIMITS = {
     "max_shared_memory_per_block": 0,
     "max_function_args": 1,
 }
+_LEAST_HEXAGON_LIMITS = {"num-cores": 1, "vtcm-capacity": 0}  # 0 is no VTCM at all
 
 
 def is_adreno(target: Target) -> bool:
@@ -86,39 +115,80 @@ def chip_of(target: Target) -> Chip:
     return CHIPS.get(str(target.attrs.get("model")), CHIPS[DEFAULT_TARGET.removeprefix("adreno-")])
 
 
+def is_hexagon(target: Target) -> bool:
+    return target.kind.name == "hexagon"
+
+
+def hexagon_of(target: Target) -> Hexagon:
+    """The chip, with the threads and the VTCM that the target's attributes give it."""
+    attrs = target.attrs
+    chip = HEXAGONS.get(str(attrs.get("mcpu")).replace("hexagon", "hexagon-"))
+    if chip is None:
+        raise TargetError(f"unknown Hexagon {attrs.get('mcpu')!r}; choose from {', '.join(HEXAGONS)}")
+    return replace(
+        chip,
+        vtcm_bytes=int(attrs.get("vtcm-capacity", chip.vtcm_bytes)),
+        threads=int(attrs.get("num-cores", chip.threads)),
+    )
+
+
 def target(name: str | Target = DEFAULT_TARGET, **attributes: Any) -> Target:
-    """The TVM target for a chip such as "adreno-740", for one of TVM's Adreno tags, or for a `Target`.
+    """The TVM target for a chip such as "adreno-740" or "hexagon-v68", for TVM's tag, or for a `Target`.
 
-    `attributes` replace the target's own, as in `target("adreno-740", texture_spatial_limit=4096)`.
+    `attributes` replace the target's own, as in `target("adreno-740", texture_spatial_limit=4096)` or
+    `target("hexagon-v68", vtcm_capacity=65536, num_cores=2)`.
     """
-    from tvm.target import Target, list_tags  # not at the top: the command line starts without TVM
+    from tvm.target import Target  # not at the top: the command line starts without TVM
 
-    if isinstance(name, Target):
-        config = dict(name.export())
-    elif (
-        isinstance(name, str)
-        and name.startswith("adreno-")
-        and (chip := CHIPS.get(name.removeprefix("adreno-")))
-    ):
-        config = {
-            "kind": "opencl",
-            "device": "adreno",
-            "model": chip.model,
-            "keys": ["adreno", "opencl", "gpu", "texture"],
-            "max_shared_memory_per_block": chip.local_bytes,
-        }
-    elif isinstance(name, str) and name in list_tags():
-        config = dict(Target(name).export())
+    config = _config_of(name)
+    if config["kind"] == "hexagon":
+        config |= {key.replace("_", "-"): value for key, value in attributes.items()}
+        config["host"] = _hexagon_host(config)
     else:
-        known = ", ".join(f"adreno-{model}" for model in CHIPS)
-        raise TargetError(f"unknown target {name!r}; choose from {known}, or one of TVM's Adreno tags")
+        config = {"host": {"kind": "llvm"}, **config, **attributes}
     try:
-        made = Target({"host": {"kind": "llvm"}, **config, **attributes})
+        made = Target(config)
     except (ValueError, TypeError) as error:
         raise TargetError(f"bad target attribute: {str(error).splitlines()[0]}") from error
-    if not is_adreno(made):
-        raise TargetError(f"{name} is not an Adreno OpenCL target")
-    for attribute, least in _LEAST_LIMITS.items():
-        if made.attrs[attribute] < least:
+    if is_hexagon(made):
+        hexagon_of(made)
+    elif not is_adreno(made):
+        raise TargetError(f"{name} is not an Adreno OpenCL target or a Hexagon one")
+    for attribute, least in (_LEAST_HEXAGON_LIMITS if is_hexagon(made) else _LEAST_LIMITS).items():
+        if made.attrs.get(attribute, least) < least:
             raise TargetError(f"{attribute} must be at least {least}, not {made.attrs[attribute]}")
     return made
+
+
+def _config_of(name: str | Target) -> dict[str, Any]:
+    from tvm.target import Target, list_tags
+
+    if isinstance(name, Target):
+        return dict(name.export())
+    if isinstance(name, str):
+        if name.startswith("adreno-") and (chip := CHIPS.get(name.removeprefix("adreno-"))):
+            return {
+                "kind": "opencl",
+                "device": "adreno",
+                "model": chip.model,
+                "keys": ["adreno", "opencl", "gpu", "texture"],
+                "max_shared_memory_per_block": chip.local_bytes,
+            }
+        if dsp := HEXAGONS.get(name):
+            own = {"num-cores": dsp.threads, "vtcm-capacity": dsp.vtcm_bytes}
+            return dict(Target(f"qcom/{name}").export()) | own
+        if name in list_tags():
+            return dict(Target(name).export())
+    known = ", ".join([*(f"adreno-{model}" for model in CHIPS), *HEXAGONS])
+    raise TargetError(f"unknown target {name!r}; choose from {known}, or one of TVM's tags for them")
+
+
+def _hexagon_host(config: dict[str, Any]) -> dict[str, Any]:
+    """The DSP is its own host, through LLVM's plain back end.
+
+    Works around TVM, which compiles Hexagon functions for the target's host: x86 if it has none. A host of
+    kind "hexagon" needs the SDK's linker, fails on scalar `exp`, and changes LLVM's options for the process.
+    """
+    return {"kind": "llvm", "mtriple": "hexagon"} | {
+        key: config[key] for key in ("mcpu", "mattr") if key in config
+    }

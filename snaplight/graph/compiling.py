@@ -26,9 +26,9 @@ from snaplight.graph.pipeline import to_kernels
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.sources import PrimFuncSource, Shapes, Source
 from snaplight.runtime.plan import LaunchPlan
-from snaplight.schedule_rules import adreno_rules
+from snaplight.schedule_rules import adreno_rules, hexagon_rules
 from snaplight.schedule_rules.base import needs_schedule
-from snaplight.targets import Limits
+from snaplight.targets import Limits, is_hexagon
 from snaplight.texture.flat import Sheet
 from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.storage import Tensor, choose_storage
@@ -43,14 +43,14 @@ class Compiled:
 def compile_source(
     source: Source, shapes: Shapes, target: Target, options: Options, progress: Progress | None
 ) -> Compiled:
-    rules = adreno_rules(options.accumulate)
+    rules = hexagon_rules() if is_hexagon(target) else adreno_rules(options.accumulate)
     try:
         if isinstance(source, PrimFuncSource):
             builder = PlanBuilder(target, rules)
             plan = _plan_function(builder, source, shapes, target, options)
         else:
             mod = to_kernels(source.with_shapes(shapes), target, options)
-            builder = PlanBuilder(target, rules, flat=_can_be_flat(mod, Limits.of(target).image_side))
+            builder = PlanBuilder(target, rules, flat=not is_hexagon(target) and _can_be_flat(mod, target))
             inputs, outputs = call_main(builder, mod, progress)
             names = source.outputs or [f"output{n}" for n in range(len(outputs))]
             plan = builder.finish(
@@ -63,8 +63,9 @@ def compile_source(
     return Compiled(plan, tuple(builder.reports))
 
 
-def _can_be_flat(mod: tvm.IRModule, side: int) -> bool:
+def _can_be_flat(mod: tvm.IRModule, target: Target) -> bool:
     """Textures that a user's own function declares stay the arrays that it asked for."""
+    side = Limits.of(target).image_side
     functions = (func for func in mod.functions.values() if isinstance(func, tirx.PrimFunc))
     return all(
         STORAGE_REASON in func.attrs and Sheet.of(buffer, side).height <= side
@@ -96,7 +97,9 @@ def _plan_function(
         for name, param in zip(source.buffers, func.params, strict=True)
     }
     name = str(func.attrs.get("global_symbol", "main"))
-    builder.call(name, _with_scopes(func, Limits.of(target)), list(tensors.values()))
+    builder.call(
+        name, func if is_hexagon(target) else _with_scopes(func, Limits.of(target)), list(tensors.values())
+    )
     return builder.finish(
         *([(name, tensors[name]) for name in side] for side in (source.inputs, source.outputs))
     )

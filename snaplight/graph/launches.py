@@ -113,7 +113,9 @@ class PlanBuilder:
         key = (name, tuple(values.values()))
         if key not in self._callees:
             decision = decide(with_values(func, values), self._rules, self._target)
-            lowered = lower(name, decision.func, self._target, self._flat)
+            # Kernels that are linked into one program need names of their own.
+            earlier = sum(other == name for other, _ in self._callees)
+            lowered = lower(f"{name}_{earlier}" if earlier else name, decision.func, self._target, self._flat)
             self._callees[key] = _Callee(decision, lowered, len(self._kernels))
             self._kernels += lowered.kernels
         return self._callees[key]
@@ -122,9 +124,9 @@ class PlanBuilder:
 def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
     decision, func = callee.decision, callee.decision.func
     output = next(iter(written_params(func)), func.params[-1])
-    scope = output.scope()
+    scope, kernel = output.scope(), callee.lowered.kernels[launch.kernel]
     return KernelReport(
-        name=callee.lowered.kernels[launch.kernel].name.replace("_kernel", ""),
+        name=kernel.name.replace("_kernel", ""),
         rule=decision.rule,
         plan=str(decision.plan or "as scheduled"),
         storage=scope,
@@ -135,6 +137,7 @@ def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
         local_size=launch.local_size,
         estimated_microseconds=decision.plan.microseconds if decision.plan else None,
         converts=bool(func.attrs.get(CONVERTS)),
+        stand_in=kernel.stand_in if isinstance(kernel, plan.HexagonKernel) else "",
     )
 
 

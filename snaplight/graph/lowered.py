@@ -14,8 +14,9 @@ from tvm.target import Target
 from snaplight.analysis.expressions import Buffer, bytes_of, dtype_of, find, is_call, shape_of, substitute
 from snaplight.analysis.parsing import statements
 from snaplight.errors import LoweringError
+from snaplight.hexagon.objects import build_kernel
 from snaplight.runtime import plan
-from snaplight.targets import Limits
+from snaplight.targets import Limits, is_hexagon
 from snaplight.texture.allocation import allocates_texture
 from snaplight.texture.flat import FLAT, Sheet, with_flat_images
 from snaplight.texture.names import identifier
@@ -35,6 +36,10 @@ class LoweredFunction:
 def lower(name: str, func: tirx.PrimFunc, target: Target, flat: bool = False) -> LoweredFunction:
     """No host code is generated: the launches are all that the runner needs of it."""
     name = identifier(name)
+    if is_hexagon(target):
+        launch = plan.Launch(0, tuple(range(len(func.params))), (1, 1, 1), (1, 1, 1))
+        memories = tuple(plan.Buffer(bytes_of(param)) for param in func.params)
+        return LoweredFunction(memories, (build_kernel(name, func, target),), (launch,))
     func = func.with_attr({"global_symbol": name, "target": target, FLAT: flat})
     mod = lowering_passes()(tvm.IRModule({name: func}))
     host = _HostReader(name, mod[name].params, Limits.of(target).image_side if flat else None)

@@ -24,6 +24,8 @@ class KernelReport:
     local_size: Triple
     estimated_microseconds: float | None  # the planner's model of the target, not a measurement
     converts: bool  # it only changes the layout of a model input or output
+    packets: int | None = None  # on Hexagon, as the emulator counted them in the last run, over all threads
+    stand_in: str = ""  # on Hexagon, which other build the emulator runs and counts instead, and why
 
 
 def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | None = None) -> str:

@@ -64,11 +64,20 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One OpenCL program that defines the kernel `name`."""
+    """One program that defines the kernel `name`, in OpenCL C unless a subclass says otherwise."""
 
     name: str
     source: str
     local_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class HexagonKernel(Kernel):
+    """A packed function. `source` is its assembly for the chip, and `code` what the emulator runs."""
+
+    code: bytes  # an ELF object
+    params: tuple[tuple[tuple[int, ...], str], ...]  # the shape and dtype of each
+    stand_in: str = ""  # if `code` is not `source`: which build it is, and why
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def live_peak_bytes(plan: LaunchPlan) -> int:
 
 
 def row_bytes(image: Image) -> int:
-    return _round_up(max(image.width, 1), ROW_ALIGNMENT) * image.texel_bytes
+    return round_up(max(image.width, 1), ROW_ALIGNMENT) * image.texel_bytes
 
 
 def span_bytes(memory: Memory) -> int:
@@ -57,7 +57,7 @@ class Arena:
         lives, offsets, end = lifetimes(plan), {}, 1
         taken: list[list[tuple[int, int]]] = [[] for _ in range(len(plan.launches) + 2)]
         for number in sorted(lives, key=lambda n: -span_bytes(plan.memories[n])):
-            size, offset = _round_up(span_bytes(plan.memories[number]), START_ALIGNMENT), 0
+            size, offset = round_up(span_bytes(plan.memories[number]), START_ALIGNMENT), 0
             for start, stop in sorted({span for step in lives[number] for span in taken[step]}):
                 if start < offset + size:
                     offset = max(offset, stop)
@@ -98,5 +98,5 @@ class Pool:
         return pool
 
 
-def _round_up(value: int, step: int) -> int:
+def round_up(value: int, step: int) -> int:
     return -(-value // step) * step

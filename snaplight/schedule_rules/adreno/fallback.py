@@ -15,13 +15,19 @@ from tvm_ffi import structural_equal
 
 from snaplight import targets
 from snaplight.analysis.cost import LAUNCH_MICROSECONDS, WAVE, dram_microseconds
-from snaplight.analysis.expressions import Expr, Var, bytes_of, index, is_constant, loads, variables
-from snaplight.analysis.parsing import stages_of, statements, uses_threads
+from snaplight.analysis.expressions import Expr, Var, bytes_of, index, is_constant, loads
+from snaplight.analysis.parsing import stages_of, uses_threads
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Declined
 from snaplight.analysis.widths import check_indexable
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.inlining import schedule_inline_blocks, top_blocks
+from snaplight.schedule_rules.nests import (
+    fills_plain_loops,
+    is_list_of_nests,
+    is_plain_reduction,
+    summed_vars,
+)
 from snaplight.schedule_rules.sums import with_float32_sums
 from snaplight.targets import Limits, chip_of
 from snaplight.texture.scopes import GLOBAL
@@ -55,7 +61,7 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         check_indexable(matched)
         if uses_threads(matched.body):
             sch = s_tir.Schedule(matched)
-        elif _is_list_of_nests(matched):
+        elif is_list_of_nests(matched):
             sch = s_tir.Schedule(with_float32_sums(matched))
         else:
             return s_tir.Schedule(_all_on_one_work_item(matched))
@@ -130,16 +136,7 @@ def _reduces_nothing(block: s_tir.SBlock) -> bool:
 
 def _is_parallel(sch: s_tir.Schedule, block: SBlockRV) -> bool:
     """Whether the block alone fills a box of plain loops, whose spatial ones TVM agrees to bind."""
-    loops = [sch.get(loop) for loop in sch.get_loops(block)]
-    names = {loop.loop_var for loop in loops}
-    if not all(
-        isinstance(loop.body, tirx.For | s_tir.SBlockRealize)
-        and loop.kind == tirx.ForKind.SERIAL
-        and is_constant(loop.min, 0)
-        and not is_constant(loop.extent, 0)
-        and names.isdisjoint(variables(loop.extent))
-        for loop in loops
-    ) or not names <= variables(list(get_sblockrealize(sch, block).iter_values)):
+    if not fills_plain_loops(sch, block):
         return False
     try:
         _spread(sch.copy(), block, WAVE)
@@ -179,7 +176,7 @@ def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
     if spatial or summed:
         sch.reorder(*spatial, *summed, *lanes)
     spatial = spatial or [sch.add_unit_loop([*summed, *lanes, block][0])]
-    in_registers = bool(summed) and _is_plain_reduction(get_sblockrealize(sch, block))
+    in_registers = bool(summed) and is_plain_reduction(get_sblockrealize(sch, block))
     if in_registers:
         # Before the split, which then guards both blocks. Afterwards TVM can lose the copy's guard.
         sch.reverse_compute_at(sch.cache_write(block, 0, "local"), spatial[-1])
@@ -197,24 +194,11 @@ def _spread(sch: s_tir.Schedule, block: SBlockRV, threads: int) -> None:
         sch.decompose_reduction(block, summed[0])
 
 
-def _is_plain_reduction(realize: s_tir.SBlockRealize) -> bool:
-    """Whether its iterators are its loops and index its one output, so that a copy of that is exact."""
-    block = realize.block
-    if block.init is None or not isinstance(block.body, tirx.BufferStore):
-        return False
-    indices = [value for value in block.body.indices if not isinstance(value, tirx.IntImm)]
-    return (
-        is_constant(realize.predicate, 1)
-        and all(isinstance(value, tirx.Var | tirx.IntImm) for value in (*realize.iter_values, *indices))
-        and len(set(indices)) == len(indices)
-    )
-
-
 def _classify_loops(sch: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV], ...]:
     """The block's spatial loops, its reduction loops, and its loop over a texel's lanes if it has one."""
     realize = get_sblockrealize(sch, block)
     bindings = list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
-    summed_vars = variables([value for it, value in bindings if it.iter_type != tirx.IterVar.DataPar])
+    sums = summed_vars(realize)
     last = [region.region[-1].min for region in realize.block.writes if region.region]
     lane_vars = [value for it, value in bindings if any(it.var.same_as(at) for at in last)]
     has_children = bool(sch.get_child_blocks(block))
@@ -222,7 +206,7 @@ def _classify_loops(sch: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV],
     lanes: list[LoopRV] = []
     for loop in sch.get_loops(block):
         var, extent = sch.get(loop).loop_var, sch.get(loop).extent
-        if var in summed_vars:
+        if var in sums:
             summed.append(loop)
         elif (
             not lanes and not has_children and is_constant(extent, LANES) and any(map(var.same_as, lane_vars))
@@ -231,18 +215,6 @@ def _classify_loops(sch: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV],
         else:
             spatial.append(loop)
     return spatial, summed, lanes
-
-
-def _is_list_of_nests(func: tirx.PrimFunc) -> bool:
-    """Whether all the function's work is in blocks, which is what schedule primitives can reach."""
-
-    def is_nest(statement: tirx.Stmt) -> bool:
-        if isinstance(statement, tirx.For):
-            return all(map(is_nest, statements(statement.body)))
-        return isinstance(statement, s_tir.SBlockRealize)
-
-    root = func.body
-    return isinstance(root, s_tir.SBlockRealize) and all(map(is_nest, statements(root.block.body)))
 
 
 def _all_on_one_work_item(func: tirx.PrimFunc) -> tirx.PrimFunc:

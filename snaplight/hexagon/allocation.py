@@ -1,0 +1,79 @@
+"""Puts each buffer on the stack, in the workspace or in VTCM, aligned for HVX."""
+
+from __future__ import annotations
+
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import (
+    Buffer,
+    bytes_of,
+    dtype_of,
+    is_static,
+    new_buffer,
+    rewrite,
+    substitute,
+)
+from snaplight.targets import HVX_BYTES, HVX_REGISTERS
+
+VTCM = "global.vtcm"
+STACK_BYTES = HVX_REGISTERS * HVX_BYTES  # the most that could live in registers
+
+
+def align_params(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM assumes 64 bytes, which makes each vector access unaligned. Its Hexagon runtime gives 2 KiB."""
+    aligned = {param: _aligned(param) for param in func.params if tirx.is_buffer_var(param)}
+    params, body = substitute([func.params, func.body], aligned)
+    return tirx.PrimFunc(list(params), body, func.ret_type, func.attrs)
+
+
+def _aligned(buffer: Buffer) -> Buffer:
+    return tirx.decl_buffer(
+        buffer.shape,
+        dtype_of(buffer),
+        buffer.name,
+        strides=buffer.strides,
+        elem_offset=buffer.elem_offset,
+        scope=buffer.scope(),
+        data_alignment=max(HVX_BYTES, buffer.data_alignment),
+        layout=None,
+    )
+
+
+def lower_allocations(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    body = rewrite(func.body, tirx.AllocBuffer, _allocate)
+    return func.with_body(rewrite(body, tirx.SeqStmt, _flat))
+
+
+def _flat(sequence: tirx.SeqStmt) -> tirx.Stmt:
+    return tirx.SeqStmt([one for part in sequence.seq for one in getattr(part, "seq", [part])])
+
+
+def _allocate(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+    buffer = allocation.buffer
+    if buffer.scope() == VTCM:
+        statements = _in_vtcm(buffer)
+    elif is_static(buffer) and 0 < bytes_of(buffer) <= STACK_BYTES:
+        statements = _on_stack(buffer)
+    else:
+        statements = [allocation]
+    aligned = tirx.AttrStmt(buffer, "storage_alignment", tirx.const(HVX_BYTES, "int32"), tirx.Evaluate(0))
+    return tirx.SeqStmt([*statements, aligned])
+
+
+def _on_stack(buffer: Buffer) -> list[tirx.Stmt]:
+    """Works around TVM, which asks the runtime even for accumulators, and aligns the stack to 16 bytes."""
+    vectors = new_buffer(
+        f"{buffer.name}_stack", [-(-bytes_of(buffer) // HVX_BYTES)], f"int32x{HVX_BYTES // 4}", buffer.scope()
+    )
+    kept = tirx.AllocBuffer(vectors, annotations={"disable_lower_builtin": tirx.const(1, "bool")})
+    return [kept, tirx.DeclBuffer(buffer, data=vectors.data)]
+
+
+def _in_vtcm(buffer: Buffer) -> list[tirx.Stmt]:
+    """Works around TVM's `LowerVtcmAlloc`, which crashes: later passes expect the call in a `Bind`."""
+    pointer = tirx.Var(f"{buffer.name}_vtcm", buffer.data.ty)
+    elements = tirx.const(bytes_of(buffer) // pointer.ty.element_type.dtype.itemsize, "int64")
+    shape = tirx.tvm_stack_make_shape(elements)
+    arguments = [ir.StringImm(VTCM), tirx.const(1, "int64"), shape]
+    call = ir.Call(ir.Op.get("tirx.nd_mem_alloc_with_scope"), arguments, ret_ty=pointer.ty)
+    return [tirx.Bind(pointer, call), tirx.DeclBuffer(buffer, data=pointer)]

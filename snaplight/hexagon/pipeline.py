@@ -1,0 +1,55 @@
+"""The TIR pipeline that lowers scheduled functions for Hexagon."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import s_tir, tirx
+from tvm.ir.transform import Pass, Sequential
+
+from snaplight.hexagon.allocation import align_params, lower_allocations
+from snaplight.hexagon.tails import split_tails
+
+
+def lowering_passes() -> Pass:
+    """From scheduled functions to packed ones, which TVM's final host passes take."""
+    block, loop = s_tir.transform, tirx.transform
+    return Sequential(
+        [
+            _each(align_params),
+            block.CanonicalizeLoop(),
+            block.LowerInitBlock(),
+            block.PlanAndUpdateBufferAllocationLocation(),
+            block.ConvertBlocksToOpaque(),
+            block.CompactBufferAllocation(),
+            block.LowerMatchBuffer(),
+            block.StmtSimplify(),
+            block.InjectSoftwarePipeline(),
+            block.LowerOpaqueBlock(),
+            loop.FlattenBuffer(),
+            loop.BF16ComputeLegalize(),
+            loop.NarrowDataType(32),
+            block.LoopPartition(),
+            _each(split_tails),
+            loop.VectorizeLoop(),
+            block.InjectDoubleBuffer(),
+            loop.StorageRewrite(),
+            block.LowerAsyncDMA(),
+            block.HoistIfThenElse(),
+            loop.UnrollLoop(),
+            block.RenormalizeSplitPattern(),
+            loop.StmtSimplify(),
+            loop.RemoveNoOp(),
+            block.RewriteUnsafeSelect(),
+            _each(lower_allocations),
+            loop.AnnotateEntryFunc(),
+            loop.MakePackedAPI(),
+            loop.BF16StorageLegalize(),
+        ]
+    )
+
+
+def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
+    return tirx.transform.prim_func_pass(
+        lambda func, _mod, _context: change(func), opt_level=0, name=f"snaplight.{change.__name__}"
+    )

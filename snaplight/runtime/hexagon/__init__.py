@@ -1,0 +1,1 @@
+"""Links Hexagon kernels and runs them in qemu."""

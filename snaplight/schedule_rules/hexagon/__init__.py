@@ -1,0 +1,11 @@
+"""dlight rules for Hexagon DSPs."""
+
+from snaplight.schedule_rules.hexagon.base import HexagonRule
+from snaplight.schedule_rules.hexagon.fallback import Fallback
+
+
+def hexagon_rules() -> list[HexagonRule]:
+    """The rules to pass to `ApplyDefaultSchedule`. The last takes any function, so yours go before it."""
+    return [
+        Fallback(),
+    ]
