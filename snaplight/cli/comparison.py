@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snaplight.cli.printing import counted
+from snaplight.cli.reference import QUANTIZED_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Compa
         return Comparison(False, None, f"the reference is {expected.dtype} {list(expected.shape)}")
     if not expected.size:
         return Comparison(True, 0.0, "both are empty")
-    if expected.dtype.kind in "biu":
+    is_rounded = tolerance == QUANTIZED_TOLERANCE and expected.dtype in (np.int8, np.uint8)
+    if expected.dtype.kind in "biu" and not is_rounded:
         if wrong := int(np.count_nonzero(actual != expected)):
             return Comparison(False, None, f"unequal in {wrong} of {counted(expected.size, 'value')}")
         return Comparison(True, 0.0, "equal")
