@@ -13,13 +13,16 @@ from benchmarks import chart, models, suites, tables
 from benchmarks.adreno_cost.roofline import GPUS
 from benchmarks.clock import Clock
 from benchmarks.compile_time import COMPILERS, compile_seconds
+from benchmarks.hexagon import results as hexagon_results
+from benchmarks.hexagon import suite as hexagon
 from benchmarks.layers import Layer
 from benchmarks.results import OURS_FP16, OURS_FP32, PEERS, Results, Section
 from benchmarks.run import describe, run_row
 from benchmarks.workloads import Workload
 from snaplight.errors import SnaplightError
+from snaplight.runtime.hexagon.tools import find_qemu, find_zig
 
-SUITES = ("layers", "held-out", "networks", "compile")
+SUITES = ("layers", "held-out", "networks", "compile", "hexagon")
 SUMS = {"float16": OURS_FP16, "float32": OURS_FP32}
 PACKAGES = ("snaplight", "apache-tvm", "tinygrad", "tinymesa", "onnxruntime")
 
@@ -28,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0; 1 if an engine failed or gave a wrong result; 2 if the run could not start or be saved."""
     options = _parser().parse_args(arguments)
     try:
-        problems = _run(options)
+        problems = _run_adreno(options) if set(options.what) - {"hexagon"} else []
+        problems += _run_hexagon(options) if "hexagon" in options.what else []
     except (SnaplightError, OSError, subprocess.CalledProcessError) as error:
         print(f"benchmarks: {describe(error)}", file=sys.stderr)
         return 2
@@ -87,7 +91,7 @@ def _sections(selection: Sequence[str]) -> dict[str, Sequence[str]]:
     return {title: names for title, names in sections.items() if names}
 
 
-def _run(options: argparse.Namespace) -> list[str]:
+def _run_adreno(options: argparse.Namespace) -> list[str]:
     """Prints and saves each part as it ends, and returns what went wrong."""
     clock = Clock.choose(options.device, options.gpu, options.modelled)
     engines = [*(SUMS[dtype] for dtype in options.sums), *options.peers]
@@ -115,11 +119,29 @@ def _run(options: argparse.Namespace) -> list[str]:
     return [f"{engine} on {row.name}: {cause}" for row in rows for engine, cause in row.problems.items()]
 
 
+def _run_hexagon(options: argparse.Namespace) -> list[str]:
+    find_qemu(), find_zig()  # a missing tool is one error, not one for each row
+    path, sections = options.json.with_stem(f"{options.json.stem}-hexagon"), {}
+    _write(path, hexagon_results.to_json(hexagon.CHIP, {}))
+    print(f"Packets are counted in qemu for {hexagon.CHIP}. They are not cycles.", flush=True)
+    for title, rows in hexagon.run_sections("tvm" in options.peers, _progress):
+        sections[title] = rows
+        _write(path, hexagon_results.to_json(hexagon.CHIP, sections))
+        print(f"\n{hexagon_results.to_markdown(title, rows)}", flush=True)
+    print(f"\nWrote {path}.")
+    rows = [row for section in sections.values() for row in section]
+    return [f"{engine} on {row.name}: {cause}" for row in rows for engine, cause in row.failures.items()]
+
+
 def _progress(step: str) -> None:
     print(f"... {step}", file=sys.stderr, flush=True)
 
 
 def _save(results: Results, options: argparse.Namespace) -> None:
-    for path, text in ((options.json, results.to_json()), (options.chart, chart.draw(results))):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+    _write(options.json, results.to_json())
+    _write(options.chart, chart.draw(results))
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)

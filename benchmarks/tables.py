@@ -15,7 +15,7 @@ def section_tables(section: Section) -> str:
     errors = [_largest_error(section, engine) for engine in engines]
     unit = "us without conversions / with them (launches)" if section.networks else "us"
     header = [unit, *(LABELS[engine] for engine in engines)]
-    parts = [f"### {section.title}", _table([header, *rows, ["largest error", *errors]]), _speedups(section)]
+    parts = [f"### {section.title}", table([header, *rows, ["largest error", *errors]]), _speedups(section)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -29,7 +29,7 @@ def compile_table(seconds: dict[str, dict[str, float]]) -> str:
         ]
         for network, times in seconds.items()
     ]
-    return "### Compile time\n\n" + _table([["measured seconds", "Snaplight", "Stock TVM", "ratio"], *rows])
+    return "### Compile time\n\n" + table([["measured seconds", "Snaplight", "Stock TVM", "ratio"], *rows])
 
 
 def _cell(row: Row, engine: str, with_conversions: bool) -> str:
@@ -66,7 +66,7 @@ def _speedups(section: Section) -> str:
         for peer in peers
     ]
     filled = [row for row in (*rows, *means) if any(row[1:])]
-    return _table([header, *filled]) if filled else ""
+    return table([header, *filled]) if filled else ""
 
 
 def _time(microseconds: float) -> str:
@@ -77,7 +77,7 @@ def _ratio(ratio: float | None) -> str:
     return f"{ratio:.2f}x" if ratio else ""
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
 

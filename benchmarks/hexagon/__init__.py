@@ -1,0 +1,1 @@
+"""Quantised layers and networks on Hexagon, in packets that qemu counts. Packets are not cycles."""
