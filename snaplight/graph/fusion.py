@@ -34,7 +34,7 @@ from snaplight.graph.layouts import Layout
 from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension, transposed_axes
 from snaplight.graph.region import Region, like_buffer
 
-MOST_NODES = 1500  # in one inlined expression
+MOST_NODES = 600  # in one inlined expression
 MOST_MEMBERS = 32  # of a kernel; OpenCL devices allow 64 written images or more
 
 

@@ -152,7 +152,9 @@ class Packer:
         indices = tuple(map(analyzer.simplify, layout.to_physical(stage.indices)))
         real = kernel.layout.holds(point)
         if real is not None and layout.blocked:
-            value, real = tirx.if_then_else(real, value, tirx.const(0, dtype_of(buffer))), None
+            # A select lets the four lanes share their reads, where a branch for each would not.
+            choose = tirx.Select if _reads_whole_texels(value, axes) else tirx.if_then_else
+            value, real = choose(real, value, tirx.const(0, dtype_of(buffer))), None
         return Stage(buffer, axes, indices, value, condition=real)
 
     def _expression(

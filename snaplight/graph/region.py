@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -12,7 +13,7 @@ from tvm import ir, relax, tirx
 from snaplight.analysis.expressions import Buffer, cast, dtype_of, new_buffer, rewrite, shape_of
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import Declined, Stage
-from snaplight.analysis.widths import widen_floats, widened
+from snaplight.analysis.widths import FLOAT16_MAX, widen_floats, widened
 
 Value: TypeAlias = Buffer | tuple[Buffer, ...]
 
@@ -37,7 +38,28 @@ class Operator:
         buffers = [*func.params, *func.body.block.alloc_buffers]
         wide = {one: new_buffer(one.name, shape_of(one), widened(dtype_of(one))) for one in buffers}
         params, temporaries = list(wide.values())[: len(func.params)], list(wide.values())[len(func.params) :]
-        return cls(name, tuple(params), tuple(temporaries), tuple(_widened(one, wide) for one in stages))
+        widened_stages = _with_infinite_identities([_widened(one, wide) for one in stages])
+        return cls(name, tuple(params), tuple(temporaries), tuple(widened_stages))
+
+
+def _with_infinite_identities(stages: list[Stage]) -> list[Stage]:
+    """TVM starts a maximum from the lowest finite value, and pads a pool with it, which loses infinities."""
+    starts = [stage.fold.identity for stage in stages if stage.fold]
+    ends = {one.value for one in starts if isinstance(one, tirx.FloatImm) and abs(one.value) >= FLOAT16_MAX}
+
+    def infinite(constant: tirx.FloatImm) -> ir.Expr:
+        is_end = constant.value in ends
+        return (
+            tirx.FloatImm(dtype_of(constant), math.copysign(math.inf, constant.value)) if is_end else constant
+        )
+
+    def changed(stage: Stage) -> Stage:
+        fold = stage.fold and replace(
+            stage.fold, identity=rewrite(stage.fold.identity, tirx.FloatImm, infinite)
+        )
+        return replace(stage, value=rewrite(stage.value, tirx.FloatImm, infinite), fold=fold)
+
+    return list(map(changed, stages)) if ends else stages
 
 
 def _widened(stage: Stage, buffers: dict[Buffer, Buffer]) -> Stage:

@@ -16,7 +16,7 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.cost import LAUNCH_MICROSECONDS
+from snaplight.analysis.cost import LAUNCH_MICROSECONDS, dram_microseconds
 from snaplight.analysis.expressions import (
     Buffer,
     Expr,
@@ -43,9 +43,8 @@ TAPS = 3
 # Where the polynomials are evaluated, by tile side. For 4, these round 2.3 times less than 0, ±1, ±2.
 POINTS = {2: (0, 1, -1), 4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 MOST_STAGING_BYTES = 64 << 20  # of the two transformed tensors together
-# It must be this much faster to pay for up to five times the rounding, four times the weights, and two
-# more launches.
-LEAST_GAIN = 1.6
+# What it must gain to pay for up to five times the rounding, four times the weights, and two more launches.
+LEAST_GAIN, LEAST_SAVING_MICROSECONDS = 1.25, 40
 
 
 class Matrices(NamedTuple):
@@ -132,11 +131,12 @@ def _best_side(conv: _Conv, dtype: str, accumulate: str, target: Target) -> int 
         return plan_convolution(problem, chip, limits)[0].microseconds
 
     rows, columns = (Travel(axis.extent, TAPS, 1, 1) for axis in conv.pixels)
-    best, chosen = microseconds(volume(conv.batch), rows, columns, TAPS**2, image_bytes) / LEAST_GAIN, None
+    direct = microseconds(volume(conv.batch), rows, columns, TAPS**2, image_bytes)
+    best, chosen = (direct - LEAST_SAVING_MICROSECONDS) / LEAST_GAIN, None
     for side in POINTS:
         points, tiles = (side + TAPS - 1) ** 2, math.prod(conv.tiles(side))
         staging = points * tiles * sum(slices) * texel_bytes
-        transforms = 2 * LAUNCH_MICROSECONDS + (image_bytes + staging) / chip.dram_gb_per_s / 1e3
+        transforms = 2 * LAUNCH_MICROSECONDS + dram_microseconds(chip, image_bytes + staging)
         staged = Tensor((max(slices), points, tiles, LANES), dtype, Reads())
         if transforms < best and staging <= MOST_STAGING_BYTES and not why_too_large(staged, TEXTURE, limits):
             time = transforms + microseconds(
@@ -158,15 +158,17 @@ def _rewritten(conv: _Conv, side: int, region: Region) -> list[Stage]:
         region.declared[buffer] = region.declared.get(stage.buffer, "float32")
         return Stage.filling(buffer, axes, term, replace(fold, axes=tuple(over)))
 
-    def coefficient(matrix: np.ndarray, y: Expr, x: Expr) -> Expr:
-        return _entry(matrix, y, row.var) * _entry(matrix, x, column.var)
-
     fold: Fold = stage.fold
     padded = _padded(conv, side, region)
     *batch, y, x = unflatten(tile.var, counts)
-    corner = coefficient(transform.inputs, point.var // span, point.var % span)
-    at = [*batch, channel.var, y * side + row.var, x * side + column.var]
-    inputs = summed("winograd_in", [point, channel, tile], corner * load(padded.buffer, at), [row, column])
+    # Each row of points reads only the input rows that it uses: a whole 6x6 tile would not fit in registers.
+    used = Axis.new("used", int(np.count_nonzero(transform.inputs, axis=1).max()))
+    rows = np.argsort(transform.inputs == 0, axis=1, kind="stable")[:, : used.extent].astype("int32")
+    down, across = point.var // span, point.var % span
+    at = [*batch, channel.var, y * side + _entry(rows, down, used.var), x * side + column.var]
+    scaled = _entry(np.take_along_axis(transform.inputs, rows, 1), down, used.var) * load(padded.buffer, at)
+    term = _entry(transform.inputs, across, column.var) * scaled
+    inputs = summed("winograd_in", [point, channel, tile], term, [used, column])
 
     weights = load(_transformed_weights(conv, transform.weights, region), vars_of([point, feature, channel]))
     products = summed(
@@ -174,7 +176,7 @@ def _rewritten(conv: _Conv, side: int, region: Region) -> list[Stage]:
     )
 
     y, x = vars_of(conv.pixels)
-    corner = coefficient(transform.outputs, y % side, x % side)
+    corner = _entry(transform.outputs, y % side, row.var) * _entry(transform.outputs, x % side, column.var)
     at = [
         row.var * span + column.var,
         feature.var,
@@ -209,10 +211,10 @@ def _transformed_weights(conv: _Conv, matrix: np.ndarray, region: Region) -> Buf
 
 
 def _entry(matrix: np.ndarray, row: Expr, column: Expr) -> Expr:
-    value = tirx.const(0, "float32")
+    dtype = "int32" if matrix.dtype.kind == "i" else "float32"
+    value = tirx.const(0, dtype)
     for (i, j), entry in np.ndenumerate(matrix):
         if entry:
-            value = tirx.Select(
-                tirx.And(tirx.EQ(row, i), tirx.EQ(column, j)), tirx.const(float(entry), "float32"), value
-            )
+            is_here = tirx.And(tirx.EQ(row, i), tirx.EQ(column, j))
+            value = tirx.Select(is_here, tirx.const(entry.item(), dtype), value)
     return value

@@ -39,8 +39,11 @@ def source_for(device: Device, kernel: Kernel) -> str:
 def build_program(context: cl.Context, device: Device, kernel: Kernel) -> Program:
     # pyopencl's public Program turns every build log into a warning, and locks a cache on disk.
     program = Program(context, source_for(device, kernel))
+    options = b"-w"  # some drivers print warnings on stderr
+    if device.driver == "oclgrind":
+        options += b" -cl-opt-disable"  # its optimiser makes 2-bit integers, which it then runs wrongly
     try:
-        program._build(b"-w")  # some drivers print warnings on stderr
+        program._build(options)
     except cl.Error as error:
         log = program.get_build_info(device.handle, cl.program_build_info.LOG)
         cause = _first_error(f"{log}\n{error}")

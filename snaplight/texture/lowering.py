@@ -104,6 +104,8 @@ def _vectorises_correctly(loop: tirx.For) -> bool:
     """TVM leaves the lane in a texture read's coordinates, and gets vectors of bools and bytes wrong."""
     lane, reads = loop.loop_var, loads(loop.body)
     for at in reads:
+        if is_texture(at.source.scope()) and variables(at.indices[-1]) - {lane}:
+            return False  # its selects bind names, which the vectoriser would bind twice
         if is_texture(at.source.scope()) and lane in variables(at):
             *position, last = at.indices
             if lane in variables(position) or not last.same_as(lane) or loop.extent.value != LANES:

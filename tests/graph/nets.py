@@ -136,8 +136,6 @@ def assert_stays_in_textures(model):
 def assert_silent_under_oclgrind(function, pytestconfig, monkeypatch):
     """Call a test module's function in a process of its own, since Oclgrind reads its settings once."""
     monkeypatch.setenv("OCLGRIND_DATA_RACES", "1")
-    # Its optimiser makes 2-bit integers of tests such as `0 < (i & 3) < 3`, which it then gets wrong.
-    monkeypatch.setenv("OCLGRIND_BUILD_OPTIONS", "-cl-opt-disable")
     script = f"from {function.__module__} import *; {function.__name__}()"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True

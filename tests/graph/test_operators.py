@@ -216,3 +216,20 @@ def test_a_float16_global_average_whose_sum_passes_65504(accumulate):
     net = Net("float16")
     x = net.Conv(net.given(10 + net.random(1, 4, 112, 112)), np.ones((4, 1, 1, 1), "float16"), group=4)
     net.check(net.GlobalAveragePool(x), accumulate=accumulate, tolerance=2e-3)
+
+
+def test_a_norm_over_channels_between_convs():
+    net = Net()
+    net.check(net.conv(net.ReduceL2(net.conv(net.input(1, 8, 1, 2), 8, 1), [1, 2]), 3, 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_maximum_of_minus_infinities_is_minus_infinity(dtype):
+    def pools(x):
+        return relax.Tuple(
+            [relax.op.nn.max_pool2d(x, 3, padding=1), relax.op.max(x, 1), -relax.op.min(-x, 2)]
+        )
+
+    x = np.full((1, 6, 5, 5), -np.inf, dtype)
+    for result in run(sl.compile(relax_module(pools, x=relax.TensorType(x.shape, dtype))), x):
+        np.testing.assert_array_equal(result, -np.inf)

@@ -15,7 +15,7 @@ STEPS = ["default", "transform", "conv", "transform"]
 
 
 def force(monkeypatch, *sides):
-    monkeypatch.setattr(winograd, "LEAST_GAIN", 1e-9)
+    monkeypatch.setattr(winograd, "LEAST_SAVING_MICROSECONDS", -1e12)
     monkeypatch.setattr(winograd, "POINTS", {side: winograd.POINTS[side] for side in sides})
 
 

@@ -52,7 +52,15 @@ def traffic_of(
             buffer_words += 0 if at.source in textures else words
     without_indices = rewrite(values, ir.TensorLoad, lambda at: tirx.Var("value", at.ty))
     steps = find(without_indices, (*ARITHMETIC, tirx.Cast, tirx.Select, ir.Call))
+    steps = [step for step in steps if not _is_lookup(step)]
     return Traffic(reads, texture_words, buffer_words, sum(map(_operations, steps)) * volume(lanes))
+
+
+def _is_lookup(step: Expr) -> bool:
+    """A step of choosing a coefficient by position, which is done once, or at compile time."""
+    return dtype_of(step) == "int32" or (
+        isinstance(step, tirx.Select) and isinstance(step.true_value, tirx.FloatImm)
+    )
 
 
 def _operations(step: Expr) -> float:
