@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,11 @@ from tvm.target import Target
 
 from snaplight import targets
 from snaplight.errors import InputError
+from snaplight.files import check_writable, replacing
 from snaplight.graph.compiling import Compiled, compile_source
+from snaplight.graph.exporting import library_of
 from snaplight.graph.options import Options
-from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table
+from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table, packet_table
 from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
 from snaplight.runtime.hexagon.emulator import Emulator
@@ -66,6 +69,7 @@ class Model:
         progress: StepProgress | None,
     ) -> None:
         self.target, self.device = target, device
+        self._source, self._options = source, options
         self._declared = {name: shape for name, (shape, _) in source.inputs.items()}
         self._is_symbolic = not shapes and any(
             isinstance(n, str) for one in self._declared.values() for n in one
@@ -104,12 +108,20 @@ class Model:
             return kernels
         return tuple(replace(one, packets=count) for one, count in zip(kernels, packets, strict=True))
 
-    def run(self, inputs: Inputs, device: str | None = None) -> list[np.ndarray]:
-        """The outputs, in the model's order. The first run on a device builds kernels and uploads weights."""
+    def run(
+        self, inputs: Inputs, device: str | None = None, *, tables: Mapping[str, str] | None = None
+    ) -> list[np.ndarray]:
+        """The outputs, in the model's order. The first run on a device builds kernels and uploads weights.
+
+        On Hexagon, `tables` maps each input of byte offsets that becomes a pointer table to its storage.
+        """
         runner, arrays = self._prepare(inputs, device)
+        memories = {port.name: port.memory for port in self.plan.inputs}
+        if tables and not (isinstance(runner, Emulator) and {*tables, *tables.values()} <= set(memories)):
+            raise InputError("tables must map inputs to inputs of a model for Hexagon")
         if isinstance(runner, OpenCLRunner):
             return runner.run(arrays)
-        result = runner.run(arrays)
+        result = runner.run(arrays, tables={memories[a]: memories[b] for a, b in (tables or {}).items()})
         self._packets = {self._shapes: result.packets}
         return result.outputs
 
@@ -122,14 +134,24 @@ class Model:
 
     def report(self, reasons: bool = False) -> str:
         """A table of the launches, and with `reasons`, why each has its storage and its rule."""
-        table = kernel_table(self.kernels)
+        table = (packet_table if targets.is_hexagon(self.target) else kernel_table)(self.kernels)
         return f"{table}\n\n{kernel_reasons(self.kernels)}" if reasons else table
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the shared object that TVM's Hexagon runtime loads, for the same shapes as `plan`."""
+        check_writable(path := os.fspath(path))
+        library = library_of(self._source, dict(self._latest_shapes()), self.target, self._options)
+        with replacing(path) as file:
+            file.write(library)
 
     def _fix(self, shapes: Shapes) -> FixedShapes:
         return tuple(fix_shapes(self._declared, shapes).items())
 
     def _latest(self) -> Compiled:
-        return self._compiled(self._shapes if self._shapes is not None else self._fix({}))
+        return self._compiled(self._latest_shapes())
+
+    def _latest_shapes(self) -> FixedShapes:
+        return self._shapes if self._shapes is not None else self._fix({})
 
     def _prepare(self, inputs: Inputs, device: str | None) -> tuple[Runner, list[np.ndarray]]:
         if not isinstance(inputs, Mapping):

@@ -17,6 +17,8 @@ from snaplight.targets import HVX_BYTES, HVX_REGISTERS
 
 VTCM = "global.vtcm"
 STACK_BYTES = HVX_REGISTERS * HVX_BYTES  # the most that could live in registers
+_DEVICE = 16, 0  # DLPack's kDLHexagon, and the only device of that type
+_UINT8 = 1, 8  # DLPack's type code and bits
 
 
 def align_params(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -40,7 +42,7 @@ def _aligned(buffer: Buffer) -> Buffer:
 
 
 def lower_allocations(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = rewrite(func.body, tirx.AllocBuffer, _allocate)
+    body = rewrite(rewrite(func.body, tirx.SeqStmt, _freeing_vtcm), tirx.AllocBuffer, _allocate)
     return func.with_body(rewrite(body, tirx.SeqStmt, _flat))
 
 
@@ -70,10 +72,22 @@ def _on_stack(buffer: Buffer) -> list[tirx.Stmt]:
 
 
 def _in_vtcm(buffer: Buffer) -> list[tirx.Stmt]:
-    """Works around TVM's `LowerVtcmAlloc`, which crashes: later passes expect the call in a `Bind`."""
+    """Works around TVM's `LowerVtcmAlloc`, which crashes, and its lowering of `nd_mem_alloc_with_scope`.
+
+    That sets the arguments of `free_nd` before the pointer exists, so both calls are written out here.
+    """
     pointer = tirx.Var(f"{buffer.name}_vtcm", buffer.data.ty)
-    elements = tirx.const(bytes_of(buffer) // pointer.ty.element_type.dtype.itemsize, "int64")
-    shape = tirx.tvm_stack_make_shape(elements)
-    arguments = [ir.StringImm(VTCM), tirx.const(1, "int64"), shape]
-    call = ir.Call(ir.Op.get("tirx.nd_mem_alloc_with_scope"), arguments, ret_ty=pointer.ty)
+    shape = tirx.tvm_stack_make_shape(tirx.const(bytes_of(buffer), "int64"))
+    call = tirx.call_packed("device_api.hexagon.alloc_nd", *_DEVICE, *_UINT8, VTCM, 1, shape)
+    call = ir.Call(call.op, call.args, ret_ty=pointer.ty)
     return [tirx.Bind(pointer, call), tirx.DeclBuffer(buffer, data=pointer)]
+
+
+def _freeing_vtcm(sequence: tirx.SeqStmt) -> tirx.Stmt:
+    buffers = [one.buffer for one in reversed(sequence.seq) if isinstance(one, tirx.AllocBuffer)]
+    frees = [
+        tirx.Evaluate(tirx.call_packed("device_api.hexagon.free_nd", *_DEVICE, VTCM, buffer.data))
+        for buffer in buffers
+        if buffer.scope() == VTCM
+    ]
+    return tirx.SeqStmt([*sequence.seq, *frees])

@@ -8,10 +8,12 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
 
 from snaplight.hexagon.allocation import align_params, lower_allocations
+from snaplight.hexagon.pointers import lower_pointers
+from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.tails import split_tails
 
 
-def lowering_passes() -> Pass:
+def lowering_passes(qfloat: bool = False) -> Pass:
     """From scheduled functions to packed ones, which TVM's final host passes take."""
     block, loop = s_tir.transform, tirx.transform
     return Sequential(
@@ -26,12 +28,15 @@ def lowering_passes() -> Pass:
             block.StmtSimplify(),
             block.InjectSoftwarePipeline(),
             block.LowerOpaqueBlock(),
+            loop.ConvertSSA(),  # the pipeline's last turn repeats its body, buffers and all
             loop.FlattenBuffer(),
             loop.BF16ComputeLegalize(),
             loop.NarrowDataType(32),
             block.LoopPartition(),
             _each(split_tails),
+            _each(lower_pointers),
             loop.VectorizeLoop(),
+            *([_each(use_qfloat)] if qfloat else []),
             block.InjectDoubleBuffer(),
             loop.StorageRewrite(),
             block.LowerAsyncDMA(),

@@ -21,8 +21,7 @@ from snaplight.hexagon.layouts import (
     ceil_div,
     row_major,
 )
-
-NULL_OFFSET = -1  # in an offset table, a block that is not there
+from snaplight.runtime.hexagon.image import NULL
 
 
 class OffsetError(InputError):
@@ -105,7 +104,8 @@ class DiscontiguousTensor:
 
     @property
     def offset_table(self) -> np.ndarray:
-        return np.array([NULL_OFFSET if offset is None else offset for offset in self.offsets], "int32")
+        """What the launcher turns into the table of pointers."""
+        return np.array([NULL if offset is None else offset for offset in self.offsets], "uint32")
 
     def numpy(self) -> np.ndarray:
         """A flat copy, of the logical shape."""

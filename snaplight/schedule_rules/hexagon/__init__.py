@@ -2,10 +2,12 @@
 
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.fallback import Fallback
+from snaplight.schedule_rules.hexagon.float_product import FloatProduct
 
 
 def hexagon_rules() -> list[HexagonRule]:
     """The rules to pass to `ApplyDefaultSchedule`. The last takes any function, so yours go before it."""
     return [
+        FloatProduct(),
         Fallback(),
     ]
