@@ -43,9 +43,8 @@ def object_code(built: tvm.runtime.Module) -> bytes:
 
 def _generate(name: str, func: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:
     mod = tvm.IRModule({name: func.with_attr({"global_symbol": name, "target": target})})
-    return tvm.get_global_func("target.build.llvm")(
-        finalize_host_passes()(lowering_passes()(mod)), target.host
-    )
+    lowered = lowering_passes(qfloat=targets.hexagon_of(target).has_float_vectors)(mod)
+    return tvm.get_global_func("target.build.llvm")(finalize_host_passes()(lowered), target.host)
 
 
 def _emulated(target: Target) -> Target:
