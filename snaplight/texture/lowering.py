@@ -44,6 +44,21 @@ def lower_textures(body: tirx.Stmt) -> tirx.Stmt:
     )
 
 
+def guard_buffer_selects(body: tirx.Stmt) -> tirx.Stmt:
+    """A select computes both sides, so one that may keep a buffer read in range becomes a branch.
+
+    TVM's `RewriteUnsafeSelect` does this for registers too, and each branch then reads its texels again.
+    """
+
+    def guard(select: tirx.Select) -> Expr:
+        sides = [select.true_value, select.false_value]
+        is_unsafe = any(at.source.scope() != "local" or variables(list(at.indices)) for at in loads(sides))
+        is_scalar = dtype_of(select.condition) == "bool"
+        return tirx.if_then_else(select.condition, *sides) if is_unsafe and is_scalar else select
+
+    return rewrite(body, tirx.Select, guard)
+
+
 def texel_stores(loop: tirx.For) -> list[tirx.BufferStore]:
     """The texture stores for which one run of `loop` writes the four lanes of one texel."""
     if not (isinstance(loop.extent, tirx.IntImm) and loop.extent.value == LANES):
