@@ -8,13 +8,14 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no
 # Intel's runtime, which the `cpu` extra installs, exists only for x86-64.
 DRIVER := $(if $(filter x86_64 Darwin,$(shell uname -sm)),,/etc/OpenCL/vendors/pocl.icd)
 COST_MODEL := /usr/bin/clang-22 /usr/bin/gcc /usr/include/CL/cl_layer.h
+EMULATOR := /usr/bin/qemu-hexagon
 
 .PHONY: demo test lint bench
 
 demo: .venv/installed-all | $(DRIVER)
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev | $(DRIVER) $(COST_MODEL) /usr/bin/oclgrind
+test: .venv/installed-dev | $(DRIVER) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
@@ -22,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/installed-bench | $(DRIVER) $(COST_MODEL)
+bench: .venv/installed-bench | $(DRIVER) $(COST_MODEL) $(EMULATOR)
 	$(BIN)/python -m benchmarks
 
 $(BIN)/pip:
@@ -35,6 +36,9 @@ $(BIN)/pip:
 
 /usr/bin/oclgrind /usr/bin/clang-22 /usr/bin/gcc:
 	$(APT_INSTALL) $(notdir $@)
+
+$(EMULATOR):
+	$(APT_INSTALL) qemu-user
 
 /usr/include/CL/cl_layer.h:
 	$(APT_INSTALL) opencl-c-headers

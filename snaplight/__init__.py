@@ -18,12 +18,13 @@ if TYPE_CHECKING:
         schedule_fallback,
         schedule_inline_blocks,
     )
-    from snaplight.texture import TIR_PIPELINE, get_texture_storage
+    from snaplight.texture import get_texture_storage
+    from snaplight.tir_pipeline import TIR_PIPELINE
 
 # These load on first use, so that the runner and the command line's help do not import TVM.
 _HOMES = {
     "Model": "model",
-    "TIR_PIPELINE": "texture",
+    "TIR_PIPELINE": "tir_pipeline",
     "adreno_rules": "schedule_rules",
     "compile": "model",
     "get_texture_storage": "texture",

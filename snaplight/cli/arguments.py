@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from snaplight.errors import InputError
-from snaplight.targets import CHIPS, DEFAULT_TARGET
+from snaplight.targets import CHIPS, DEFAULT_TARGET, HEXAGONS
 
 _FLOATS = ("float32", "float16")
 _LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
@@ -21,23 +21,25 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="snaplight",
-        description="Compile ONNX models to Adreno texture kernels, and run them on an OpenCL device.",
+        description="Compile ONNX models for Adreno GPUs and Hexagon DSPs, and run them.",
         allow_abbrev=False,
     )
     top.add_argument("--version", action="version", version=f"snaplight {metadata.version('snaplight')}")
     commands = top.add_subparsers(dest="command", required=True)
-    run, explain, devices = (
+    run, explain, export, devices = (
         commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
         for name, text in (
             ("run", "compile a model, run it once and show its kernels"),
             ("explain", "compile only: each kernel's rule, storage, image size, tile and cost, and why"),
+            ("compile", "write the shared object that TVM's Hexagon runtime loads"),
             ("devices", "list the OpenCL devices, the default first"),
         )
     )
-    _add_model_options(run)
-    _add_model_options(explain)
+    for command in (run, explain, export):
+        _add_model_options(command)
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="where to write it")
     _add_run_options(run)
-    for command in (run, explain, devices):
+    for command in (run, explain, export, devices):
         command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     return top
 
@@ -48,7 +50,8 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         "--target",
         default=DEFAULT_TARGET,
         metavar="T",
-        help=f"adreno-N for N in {', '.join(CHIPS)}, or one of TVM's Adreno tags (default: %(default)s)",
+        help=f"adreno-N for N in {', '.join(CHIPS)}, {', '.join(HEXAGONS)}, "
+        "or one of TVM's tags for them (default: %(default)s)",
     )
     command.add_argument(
         "--dtype", choices=_FLOATS, help="of weights and activations on the device (default: the model's own)"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snaplight.cli.printing import counted
-from snaplight.cli.reference import QUANTIZED_TOLERANCE
+from snaplight.cli.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,29 @@ class Comparison:
     detail: str
 
 
-def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:
+def compare(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, steps: Steps | None = None
+) -> Comparison:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Comparison(False, None, f"the reference is {expected.dtype} {list(expected.shape)}")
     if not expected.size:
         return Comparison(True, 0.0, "both are empty")
-    is_rounded = tolerance == QUANTIZED_TOLERANCE and expected.dtype in (np.int8, np.uint8)
-    if expected.dtype.kind in "biu" and not is_rounded:
+    if steps and np.isfinite(actual).all() and np.isfinite(expected).all():
+        return _compare_steps(actual.astype(np.float64), expected.astype(np.float64), tolerance, steps)
+    if expected.dtype.kind in "biu":
         if wrong := int(np.count_nonzero(actual != expected)):
             return Comparison(False, None, f"unequal in {wrong} of {counted(expected.size, 'value')}")
         return Comparison(True, 0.0, "equal")
     return _compare_floats(actual.astype(np.float64), expected.astype(np.float64), tolerance)
+
+
+def _compare_steps(actual: np.ndarray, expected: np.ndarray, tolerance: float, steps: Steps) -> Comparison:
+    """A deep model has more roundings than its output has steps, so the tolerance bounds them too."""
+    difference, largest = float(np.abs(actual - expected).max()), float(np.abs(expected).max())
+    apart = round(difference / steps.size)
+    allowed = max(1, min(steps.allowed, int(tolerance * largest / steps.size)))
+    detail = f"{counted(apart, 'quantisation step')} apart, of {allowed} allowed"
+    return Comparison(apart <= allowed, difference / (largest or 1.0), detail)
 
 
 def _compare_floats(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Comparison:

@@ -8,7 +8,7 @@ from snaplight.cli.job import Job
 from snaplight.cli.printing import show, show_json
 from snaplight.cli.progress import progress
 from snaplight.cli.summary import estimate_note, heading, model_record, port_line
-from snaplight.graph.reports import kernel_reasons, kernel_table
+from snaplight.graph.reports import kernel_reasons
 
 
 def main(args: Namespace) -> int:
@@ -24,7 +24,7 @@ def main(args: Namespace) -> int:
     ]
     show(
         heading(args, model),
-        kernel_table(model.kernels),
+        model.report(),
         estimate_note(args, model),
         "\n".join(ports),
         kernel_reasons(model.kernels),

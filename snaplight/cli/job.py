@@ -1,4 +1,4 @@
-"""What `run` and `explain` share: a model with its options, checked before the long compile."""
+"""What `run`, `explain` and `compile` share: a model with its options, checked before the long compile."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from snaplight.runtime.inputs import ordered_inputs
 class Job:
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self._target = sl.target(args.target)
+        self.target = sl.target(args.target)
         self.proto = read_onnx(args.model)
         declared = onnx_inputs(self.proto)
         self.input_files = input_files(args.input, declared)
@@ -46,7 +46,7 @@ class Job:
         shapes = {port.name: port.shape for port in self._ports}
         return sl.compile(
             self.proto,
-            self._target,
+            self.target,
             self._args.dtype,
             self._args.accumulate,
             shapes=shapes,

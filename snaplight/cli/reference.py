@@ -8,6 +8,7 @@ from types import ModuleType
 import numpy as np
 import onnx
 
+from snaplight.cli.steps import roundings
 from snaplight.errors import InputError, ModelError
 
 FLOAT32_TOLERANCE = 1e-4
@@ -48,7 +49,7 @@ def reference_outputs(source: str | onnx.ModelProto, inputs: Mapping[str, np.nda
 
 
 def tolerance(model: onnx.ModelProto, dtype: str | None, accumulate: str) -> float:
-    if _rounds_activations(model):
+    if roundings(model):
         return QUANTIZED_TOLERANCE
     if dtype != "float16" and not _computes_in_float16(model):
         return FLOAT32_TOLERANCE
@@ -63,15 +64,6 @@ def _may_saturate(model: onnx.ModelProto) -> bool:
     signed = {one.name for one in model.graph.initializer if one.data_type == onnx.TensorProto.INT8}
     products = [node for node in model.graph.node if node.op_type in INTEGER_PRODUCTS]
     return bool(products) and not any(signed.intersection(node.input[2:3]) for node in products)
-
-
-def _rounds_activations(model: onnx.ModelProto) -> bool:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return any(
-        node.op_type.startswith(("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantize"))
-        and not weights.issuperset(node.input)
-        for node in model.graph.node
-    )
 
 
 def _computes_in_float16(model: onnx.ModelProto) -> bool:

@@ -14,17 +14,21 @@ from snaplight.cli.outputs import check_destination, save_arrays
 from snaplight.cli.printing import complain, counted, printable, show, show_json
 from snaplight.cli.progress import progress
 from snaplight.cli.reference import load_onnxruntime, reference_outputs, tolerance
+from snaplight.cli.steps import output_steps
 from snaplight.cli.summary import estimate_note, heading, model_record, port_line
+from snaplight.errors import InputError
 from snaplight.graph.reports import kernel_table
 from snaplight.model import Model
 from snaplight.runtime.checks import check_plan
 from snaplight.runtime.devices import Device, find_device
+from snaplight.runtime.hexagon import emulator
+from snaplight.targets import is_hexagon
 
 
 @dataclass(frozen=True)
 class Outcome:
     model: Model
-    device: Device
+    device: Device | None  # None is the Hexagon emulator
     input_files: dict[str, str]  # the other inputs were random
     microseconds: list[float] | None  # of each launch, with --repeat
     comparisons: dict[str, Comparison]  # by output, with --check
@@ -47,32 +51,46 @@ def main(args: Namespace) -> int:
 
 
 def _execute(args: Namespace) -> Outcome:
-    job, device = Job(args), find_device(args.device)
+    job = Job(args)
+    device = _device(args, job)
     if args.output is not None:
         check_destination(args.output, job.output_names, job.files())
     if args.check:
         load_onnxruntime()  # its absence should not cost a compile
     with progress() as report:
         model = job.compile(report)
-        check_plan(model.plan, device)  # before random inputs fill the host's memory
+        if device:
+            check_plan(model.plan, device)  # before random inputs fill the host's memory
         inputs = {
             port.name: job.arrays[port.name] if port.name in job.arrays else random_array(port, seed)
             for seed, port in enumerate(model.plan.inputs)
         }
-        outputs = model.run(inputs, device.id)
-        microseconds = model.profile(inputs, args.repeat, device.id) if args.repeat else None
+        outputs = model.run(inputs, args.device)
+        microseconds = model.profile(inputs, args.repeat, args.device) if args.repeat else None
     if args.output is not None:
         save_arrays(args.output, dict(zip(job.output_names, outputs, strict=True)))
     allowed, comparisons = tolerance(job.proto, args.dtype, args.accumulate), {}
     if args.check:
         triples = zip(job.output_names, outputs, reference_outputs(args.model, inputs), strict=True)
-        comparisons = {name: compare(actual, expected, allowed) for name, actual, expected in triples}
+        steps = output_steps(job.proto)
+        comparisons = {
+            name: compare(actual, expected, allowed, steps.get(name)) for name, actual, expected in triples
+        }
     return Outcome(model, device, job.input_files, microseconds, comparisons, allowed)
+
+
+def _device(args: Namespace, job: Job) -> Device | None:
+    if not is_hexagon(job.target):
+        return find_device(args.device)
+    if args.repeat:
+        raise InputError("--repeat times kernels, and the Hexagon emulator has no clock")
+    emulator.check_device(args.device)
+    return None
 
 
 def _paragraphs(args: Namespace, outcome: Outcome) -> list[str]:
     model, device, times = outcome.model, outcome.device, outcome.microseconds
-    lines = [f"Ran on {device.id} ({device.name})."]
+    lines = [f"Ran on {device.id} ({device.name})." if device else f"Ran in {emulator.DEVICE}."]
     for port in model.plan.inputs:
         file = outcome.input_files.get(port.name)
         lines.append(f"{port_line('input', port)}, {f'from {printable(file)}' if file else 'seeded random'}")
@@ -85,8 +103,11 @@ def _paragraphs(args: Namespace, outcome: Outcome) -> list[str]:
     if args.check:
         verdict = "Does not match" if outcome.mismatches else "Matches"
         lines.append(f"{verdict} onnxruntime within {outcome.tolerance:.0e}.")
-    note = estimate_note(args, model) if times is None else _timing_note(device, times, args.repeat)
-    return [heading(args, model), kernel_table(model.kernels, times), note, "\n".join(lines)]
+    if device and times is not None:
+        table, note = kernel_table(model.kernels, times), _timing_note(device, times, args.repeat)
+    else:
+        table, note = model.report(), estimate_note(args, model)
+    return [heading(args, model), table, note, "\n".join(lines)]
 
 
 def _timing_note(device: Device, microseconds: list[float], repeat: int) -> str:
@@ -102,7 +123,8 @@ def _record(args: Namespace, outcome: Outcome) -> dict[str, Any]:
     for port in record["inputs"]:
         port["file"] = outcome.input_files.get(port["name"])
         port["random"] = port["file"] is None
-    record |= {"device": device_record(outcome.device), "output_file": args.output}
+    device = device_record(outcome.device) if outcome.device else {"id": emulator.DEVICE, "kind": "emulator"}
+    record |= {"device": device, "output_file": args.output}
     if outcome.microseconds is not None:
         for kernel, time in zip(record["kernels"], outcome.microseconds, strict=True):
             kernel["device_microseconds"] = time

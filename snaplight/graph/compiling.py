@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import tvm
@@ -22,11 +24,10 @@ from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.launches import PlanBuilder, Progress, call_main
 from snaplight.graph.onnx_graph import first_line
 from snaplight.graph.options import Options
-from snaplight.graph.pipeline import to_kernels
+from snaplight.graph.pipeline import rules_for, to_kernels
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.sources import PrimFuncSource, Shapes, Source
 from snaplight.runtime.plan import LaunchPlan
-from snaplight.schedule_rules import adreno_rules, hexagon_rules
 from snaplight.schedule_rules.base import needs_schedule
 from snaplight.targets import Limits, is_hexagon
 from snaplight.texture.flat import Sheet
@@ -43,8 +44,8 @@ class Compiled:
 def compile_source(
     source: Source, shapes: Shapes, target: Target, options: Options, progress: Progress | None
 ) -> Compiled:
-    rules = hexagon_rules() if is_hexagon(target) else adreno_rules(options.accumulate)
-    try:
+    rules = rules_for(target, options)
+    with reporting_failures():
         if isinstance(source, PrimFuncSource):
             builder = PlanBuilder(target, rules)
             plan = _plan_function(builder, source, shapes, target, options)
@@ -56,11 +57,17 @@ def compile_source(
             plan = builder.finish(
                 list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
             )
+    return Compiled(plan, tuple(builder.reports))
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    try:
+        yield
     except SnaplightError:
         raise
     except (tvm.error.InternalError, s_tir.ScheduleError, ValueError) as error:
         raise ModelError(f"TVM could not compile the model: {first_line(error)}") from error
-    return Compiled(plan, tuple(builder.reports))
 
 
 def _can_be_flat(mod: tvm.IRModule, target: Target) -> bool:

@@ -125,13 +125,14 @@ def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
     decision, func = callee.decision, callee.decision.func
     output = next(iter(written_params(func)), func.params[-1])
     scope, kernel = output.scope(), callee.lowered.kernels[launch.kernel]
+    on_hexagon = isinstance(kernel, plan.HexagonKernel)
     return KernelReport(
         name=kernel.name.replace("_kernel", ""),
         rule=decision.rule,
         plan=str(decision.plan or "as scheduled"),
         storage=scope,
         image=str(image_extents(shape_of(output), scope)) if is_texture(scope) else "",
-        storage_reason=str(func.attrs.get(STORAGE_REASON, "the function declares it")),
+        storage_reason="" if on_hexagon else str(func.attrs.get(STORAGE_REASON, "the function declares it")),
         declined=decision.declined,
         global_size=launch.global_size,
         local_size=launch.local_size,

@@ -1,6 +1,8 @@
-"""The Relax pipeline for Adreno."""
+"""The Relax pipeline."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import tvm
 from tvm import ir, relax, tirx
@@ -14,14 +16,22 @@ from snaplight.analysis.expressions import is_call, rewrite
 from snaplight.graph.kernels import form_kernels
 from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
-from snaplight.schedule_rules import adreno_rules
+from snaplight.schedule_rules import adreno_rules, hexagon_rules
+from snaplight.schedule_rules.base import Rule
 from snaplight.texture.scopes import is_texture
 
 
 def relax_pipeline(target: str | Target, dtype: str | None = None, accumulate: str = "float32") -> Pass:
     """The `relax_pipeline` for `tvm.compile`. `dtype` and `accumulate` are as for `snaplight.compile`."""
-    target, options = targets.target(target), Options(dtype, accumulate)
-    schedule = dlight.ApplyDefaultSchedule(*adreno_rules(accumulate))
+    return pipeline_for(targets.target(target), Options(dtype, accumulate))
+
+
+def rules_for(target: Target, options: Options) -> Sequence[Rule]:
+    return hexagon_rules() if targets.is_hexagon(target) else adreno_rules(options.accumulate)
+
+
+def pipeline_for(target: Target, options: Options) -> Pass:
+    schedule = dlight.ApplyDefaultSchedule(*rules_for(target, options))
 
     def run(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
         with target:
@@ -39,7 +49,7 @@ def _on_physical_devices(mod: tvm.IRModule) -> tvm.IRModule:
     Works around TVM: each scope needs a virtual device, whose position the VM takes for that of a real one.
     With the usual single device, textures would be allocated on the host.
     """
-    devices = mod.global_infos["vdevice"]
+    devices = mod.global_infos.get("vdevice", ())
     gpu = next((n for n, one in enumerate(devices) if one.target.kind.name == "opencl"), 0)
     textures = {n for n, one in enumerate(devices) if is_texture(one.memory_scope)}
 
@@ -66,5 +76,14 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
         transform.LegalizeOps(LEGALIZATIONS),
         transform.DeadCodeElimination(),
     ]
+    if targets.is_hexagon(target):
+        fusion = [
+            transform.FoldConstant(),
+            transform.AnnotateTIROpPattern(),
+            transform.FuseOps(),
+            transform.FuseTIR(),
+        ]
+        with target:
+            return Sequential([*before, *fusion, transform.DeadCodeElimination()])(mod)
     with target:
         return transform.DeadCodeElimination()(form_kernels(Sequential(before)(mod), target, options))

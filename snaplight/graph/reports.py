@@ -49,13 +49,39 @@ def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | No
     return text
 
 
+def packet_table(reports: Sequence[KernelReport]) -> str:
+    """A row for each launch on a Hexagon, with its packets once it has run, and what they mean."""
+    marks = {
+        text: "*" * n
+        for n, text in enumerate(dict.fromkeys(one.stand_in for one in reports if one.stand_in), 1)
+    }
+    columns = {
+        "#": [str(number) for number in range(1, len(reports) + 1)],
+        "kernel": [one.name for one in reports],
+        "rule": [one.rule for one in reports],
+        "plan": [one.plan for one in reports],
+    }
+    notes = [
+        f"{mark} In the emulator: {text}. The chip's own code was only compiled."
+        for text, mark in marks.items()
+    ]
+    if counts := [one.packets for one in reports if one.packets is not None]:
+        columns["packets"] = [f"{count:,}" for count in counts]
+        notes.append(
+            f"{sum(counts):,} packets, counted in qemu and summed over all threads. They are not cycles."
+        )
+    columns[""] = [marks.get(one.stand_in, "") for one in reports]
+    return "\n\n".join(filter(None, [table(columns, numbers={"#", "packets"}), "\n".join(notes)]))
+
+
 def kernel_reasons(reports: Sequence[KernelReport]) -> str:
     """Why each kernel has its storage and its rule. Kernels with the same reasons share an entry."""
     entries: dict[tuple[str, ...], list[str]] = {}
     for one in {report.name: report for report in reports}.values():
         declined = (f"  not the {rule} rule: {reason}" for rule, reason in one.declined.items())
-        reasons = (f"  stored in {one.storage}: {one.storage_reason}", *declined)
-        entries.setdefault(reasons, []).append(one.name)
+        stored = [f"  stored in {one.storage}: {one.storage_reason}"] if one.storage_reason else []
+        if reasons := (*stored, *declined):
+            entries.setdefault(reasons, []).append(one.name)
     lines = []
     for reasons, names in entries.items():
         lines += [*textwrap.wrap(f"{', '.join(names)}:", WIDTH), *reasons]

@@ -20,13 +20,11 @@ from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
 from snaplight.texture.flat import FLAT, flatten_layers
 from snaplight.texture.flattening import hide_divisions, show_divisions
-from snaplight.texture.lowering import lower_textures
+from snaplight.texture.lowering import guard_buffer_selects, lower_textures
 from snaplight.texture.names import with_valid_names
 from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.staging import stage_through_buffers
 from snaplight.texture.storage import Tensor, why_not_an_image, why_too_large
-
-TIR_PIPELINE = "snaplight-adreno"
 
 # Works around TVM, which defines these two macros without the sampler unless the version is 2.0 or 3.0.
 # It leaves them undefined when it sees no version.
@@ -70,7 +68,7 @@ def lowering_passes() -> Pass:
             loop.UnrollLoop(),
             loop.StmtSimplify(),
             loop.RemoveNoOp(),
-            block.RewriteUnsafeSelect(),
+            _on_opencl_bodies(guard_buffer_selects),
             loop.VerifyMemory(),
             loop.AnnotateEntryFunc(),
             block.ThreadSync("shared"),
@@ -158,19 +156,19 @@ def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(ALWAYS_SAMPLE), func.body))
 
 
-def _host_passes() -> Pass:
+def host_passes() -> Pass:
     own = tirx.transform.prim_func_pass(
         lambda func, _mod, _context: lower_allocations(func), opt_level=0, name="snaplight.lower_allocations"
     )
     return Sequential([own, stock.finalize_host_passes()])
 
 
-def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
-    passes = [lowering_passes(), tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
-    return Sequential(passes), _host_passes, device_passes
+def packed_passes() -> Pass:
+    """`lowering_passes`, for host functions that TVM's runtime calls."""
+    return Sequential(
+        [lowering_passes(), tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
+    )
 
-
-tirx.register_tir_pipeline(TIR_PIPELINE, _pipeline)
 
 # An error that TVM does not know by name leaves a pass as a RuntimeError.
 for _error in SnaplightError.__subclasses__():

@@ -15,7 +15,7 @@ import numpy as np
 from snaplight.errors import DeviceError
 from snaplight.runtime.hexagon import elf
 from snaplight.runtime.hexagon.image import BASE, Image
-from snaplight.runtime.hexagon.tools import find_qemu, link
+from snaplight.runtime.hexagon.tools import find_qemu, find_zig, link
 from snaplight.runtime.inputs import checked_inputs
 from snaplight.runtime.plan import HexagonKernel, LaunchPlan
 from snaplight.targets import Hexagon
@@ -32,12 +32,19 @@ class Result:
     tensors: list[list[np.ndarray]]  # if they were kept: each launch's arguments when the run ended
 
 
+def check_device(device: str | None) -> None:
+    """Refuses another device than the emulator, and says what to install for that."""
+    if device not in (None, DEVICE):
+        raise DeviceError(f"Hexagon code runs only on the device {DEVICE!r}, not on {device!r}")
+    find_qemu()
+    find_zig()
+
+
 class Emulator:
     """A plan that is linked and ready to run. Each run is one qemu process, on memory that starts dirty."""
 
     def __init__(self, plan: LaunchPlan, chip: Hexagon, device: str | None = None) -> None:
-        if device not in (None, DEVICE):
-            raise DeviceError(f"Hexagon code runs only on the device {DEVICE!r}, not on {device!r}")
+        check_device(device)
         self.plan, self._chip, self._qemu = plan, chip, find_qemu()
         self._kernels = cast(Sequence[HexagonKernel], plan.kernels)
         for kernel in self._kernels:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-import re
+import os
 import shutil
 import subprocess
 import tempfile
@@ -36,6 +36,6 @@ def link(objects: Sequence[bytes], command: Sequence[str | Path]) -> bytes:
             [find_zig(), *command, *names, "-o", "linked"], cwd=folder, capture_output=True, text=True
         )
         if done.returncode:
-            cause = re.search(r"error: (.*)|$", done.stderr)
-            raise DeviceError(f"zig could not link the kernels: {(cause and cause[1]) or done.stderr.strip()}")
+            cause = done.stderr.partition("error: ")[2] or done.stderr
+            raise DeviceError(f"zig could not link the kernels: {cause.partition(os.linesep)[0]}")
         return Path(folder, "linked").read_bytes()
