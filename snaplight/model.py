@@ -23,13 +23,13 @@ from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
 from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import ordered_inputs
-from snaplight.runtime.opencl import OpenCLRunner, Progress
+from snaplight.runtime.opencl import Progress
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.runners import Runner, open_runner
 
 StepProgress = Callable[[str, int, int], None]
 Inputs = Mapping[str, ArrayLike]
 FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
-Runner = OpenCLRunner | Emulator
 KEPT_SHAPES = 4  # how many sets of input shapes stay compiled and on the device
 
 
@@ -85,10 +85,10 @@ class Model:
             return compile_source(source, dict(shapes), target, options, step("Scheduling"))
 
         @functools.lru_cache(KEPT_SHAPES)
-        def runner(shapes: FixedShapes, device: str | None) -> Runner:
+        def runner(shapes: FixedShapes, device: str | None) -> Runner | Emulator:
             if targets.is_hexagon(target):
                 return Emulator(compiled(shapes).plan, targets.hexagon_of(target), device)
-            return OpenCLRunner(compiled(shapes).plan, device, progress=step("Building"))
+            return open_runner(compiled(shapes).plan, device, progress=step("Building"))
 
         self._compiled, self._runner = compiled, runner
         if not self._is_symbolic:
@@ -119,7 +119,7 @@ class Model:
         memories = {port.name: port.memory for port in self.plan.inputs}
         if tables and not (isinstance(runner, Emulator) and {*tables, *tables.values()} <= set(memories)):
             raise InputError("tables must map inputs to inputs of a model for Hexagon")
-        if isinstance(runner, OpenCLRunner):
+        if not isinstance(runner, Emulator):
             return runner.run(arrays)
         result = runner.run(arrays, tables={memories[a]: memories[b] for a, b in (tables or {}).items()})
         self._packets = {self._shapes: result.packets}
@@ -153,7 +153,7 @@ class Model:
     def _latest_shapes(self) -> FixedShapes:
         return self._shapes if self._shapes is not None else self._fix({})
 
-    def _prepare(self, inputs: Inputs, device: str | None) -> tuple[Runner, list[np.ndarray]]:
+    def _prepare(self, inputs: Inputs, device: str | None) -> tuple[Runner | Emulator, list[np.ndarray]]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a mapping from name to array, not {type(inputs).__name__}")
         shapes = self._shapes

@@ -45,6 +45,17 @@ class Device:
     limits: Limits
     handle: cl.Device = field(repr=False, compare=False)
 
+    @property
+    def identity(self) -> str:
+        """The same for equal chips, wherever and however they are attached."""
+        return f"{self.driver}:{' '.join(self.name.split())}"
+
+    @property
+    def adreno(self) -> str | None:
+        """The number of an Adreno, such as "740"."""
+        found = re.search(r"adreno\D*(\d{3})", self.name, re.IGNORECASE)
+        return found[1] if found else None
+
 
 def list_devices() -> list[Device]:
     """Every device, the default first."""

@@ -1,0 +1,63 @@
+"""What every device that replays OpenCL kernels offers, and the choice of one by its `--device` text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from snaplight.runtime.devices import Device, find_device
+from snaplight.runtime.opencl import OpenCLRunner, Progress
+from snaplight.runtime.plan import LaunchPlan
+
+
+class Measurer(Protocol):
+    """As much of a device as a tuning record needs."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def identity(self) -> str:
+        """The same for equal chips, wherever and however they are attached."""
+
+
+class Runner(Protocol):
+    """A plan that is built, allocated and ready to run. Dropping it frees the device's memory."""
+
+    @property
+    def device(self) -> Measurer: ...
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Takes and returns arrays in the order of the plan's ports."""
+
+    def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
+        """The median microseconds of each launch, over `repeat` runs after a warm-up."""
+
+
+def device_of(spec: str | None) -> Device:
+    """The device that `open_runner` would use, with its limits."""
+    return find_device(spec)
+
+
+def open_runner(
+    plan: LaunchPlan,
+    device: str | None = None,
+    *,
+    progress: Progress | None = None,
+    poison: bool = False,
+    timeout: float | None = None,
+) -> Runner:
+    """`device` is `adb[:SERIAL]` or an OpenCL device of this machine.
+
+    A phone that takes over `timeout` seconds for one step has its process killed, and raises DeviceError.
+    A device of this machine runs inside this process, so only ending the process stops it.
+    """
+    return OpenCLRunner(plan, device, progress=progress, poison=poison)
