@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, s_tir, tirx
 
-from snaplight.analysis.expressions import Buffer, find
+from snaplight.analysis.expressions import Buffer, find, is_call
 
 
 def scratch_of(func: tirx.PrimFunc) -> list[Buffer]:
@@ -39,8 +39,10 @@ def _accesses(func: tirx.PrimFunc) -> list[tuple[Buffer, bool]]:
         if at.source.same_as(store.buffer)
     }
     found = []
-    for access in find(func.body, (ir.TensorLoad, tirx.BufferStore)):
-        if access not in started:
+    for access in find(func.body, (ir.TensorLoad, tirx.BufferStore, ir.Call)):
+        if isinstance(access, ir.Call):
+            found += [(access.args[0], True)] if is_call(access, "masked_store") else []
+        elif access not in started:
             is_store = isinstance(access, tirx.BufferStore)
             buffer = access.buffer if is_store else access.source
             while buffer in views:
