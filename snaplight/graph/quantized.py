@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from tvm import ir, relax, te, tirx
 
-from snaplight.analysis.expressions import Expr, all_of, cast, dtype_of
+from snaplight.analysis.expressions import Expr, all_of, cast, dtype_of, index
 
 # A zero point is a number, or a tensor of one element or of one for each row or output channel.
 Zero: TypeAlias = int | te.Tensor
@@ -163,14 +163,15 @@ def rescale(
     `ratio` is a number, or the table of `fixed_point`. Its columns and `bias` run along `axis`.
     """
 
-    def element(*at: Expr) -> Expr:
-        total = sums(*at) if bias is None else sums(*at) + _broadcast(bias, [at[axis]])
-        if isinstance(ratio, te.Tensor):
-            column = [_broadcast(ratio, [row, at[axis]]) for row in range(_shape(ratio)[0])]
-            return _rescaled(total, column, output)
-        return _rescaled(total, _column(ratio), output)
+    def column(at: Sequence[Expr]) -> list[Expr]:
+        if not isinstance(ratio, te.Tensor):
+            return _column(ratio)
+        return [_broadcast(ratio, [row, at[axis]]) for row in range(_shape(ratio)[0])]
 
-    return te.compute(sums.shape, element, "rescale")
+    if bias is None:
+        return _rescaled(sums, column, output, "rescale")
+    biased = te.compute(sums.shape, lambda *at: sums(*at) + _broadcast(bias, [at[axis]]), "biased")
+    return _rescaled(biased, column, output, "rescale")
 
 
 def requantize(data: te.Tensor, given: Quantization, output: Quantization) -> te.Tensor:
@@ -191,10 +192,10 @@ def multiply(
     column = _column(a_given.scale * b_given.scale / output.scale)
 
     def element(*at: Expr) -> Expr:
-        left, right = _broadcast(a, at), _broadcast(b, at)
-        return _rescaled(_centred(left, a_given.zero, 0) * _centred(right, b_given.zero, 0), column, output)
+        return _centred(_broadcast(a, at), a_given.zero, 0) * _centred(_broadcast(b, at), b_given.zero, 0)
 
-    return te.compute(np.broadcast_shapes(_shape(a), _shape(b)), element, "multiply")
+    products = te.compute(np.broadcast_shapes(_shape(a), _shape(b)), element, "products")
+    return _rescaled(products, lambda _: column, output, "multiply")
 
 
 def lookup(data: te.Tensor, table: te.Tensor) -> te.Tensor:
@@ -228,15 +229,16 @@ def average_pool(
     divisors = sorted({max(math.prod(one), 1) for one in itertools.product(*counts)})
     table = fixed_point(given.scale / output.scale / np.array(divisors))
 
-    def element(*at: Expr) -> Expr:
+    def column_at(at: Sequence[Expr]) -> list[Expr]:
         column = [tirx.const(int(one), "int32") for one in table[:, 0]]
         for n, divisor in enumerate(divisors[1:], 1):
             own = (count(m, one, lambda a, b: cast(tirx.all(a, b), "int32")) for m, one in enumerate(at[2:]))
             test = tirx.EQ(functools.reduce(tirx.Mul, own), tirx.const(divisor, "int32"))
             column = [tirx.Select(test, int(new), old) for new, old in zip(table[:, n], column, strict=True)]
-        return _rescaled(sums(*at) - given.zero * math.prod(window.size), column, output)
+        return column
 
-    return te.compute(sums.shape, element, "average_pool")
+    centred = te.compute(sums.shape, lambda *at: sums(*at) - given.zero * math.prod(window.size), "centred")
+    return _rescaled(centred, column_at, output, "average_pool")
 
 
 def global_average_pool(data: te.Tensor, given: Quantization, output: Quantization) -> te.Tensor:
@@ -252,13 +254,28 @@ def _pool(data: te.Tensor, window: Window, fill: Expr, fold: Callable[..., Expr]
     return te.compute(shape, lambda *at: fold(padded(*at[:2], *window.positions(at[2:], taps)), taps), name)
 
 
-def _rescaled(total: Expr, column: Sequence[Expr], output: Quantization) -> Expr:
-    """`total * multiplier / 2 ** (16 + shift)`, rounded. Only the last bit is kept until the rounding."""
-    multiplier, shift, *boost = column
-    if boost:
-        total = tirx.max(tirx.min(total, boost[0]), -boost[0]) << boost[1]
-    product = cast(total, "int64") * cast(multiplier, "int64") >> tirx.const(FRACTION_BITS, "int64")
-    return output.saturate(((cast(product, "int32") >> shift) + (2 * output.zero + 1)) >> 1)
+def _rescaled(
+    totals: te.Tensor, column: Callable[[Sequence[Expr]], list[Expr]], output: Quantization, name: str
+) -> te.Tensor:
+    """`total * multiplier / 2 ** (16 + shift)`, rounded. Only the last bit is kept until the rounding.
+
+    The totals are a tensor, or TVM's simplifier would spread the 64-bit product over their terms.
+    """
+
+    def bounded(*at: Expr) -> Expr:
+        _, _, bound, shift = column(at)
+        return tirx.max(tirx.min(totals(*at), bound), -bound) << shift
+
+    is_boosted = len(column([index(0)] * len(totals.shape))) > 2
+    factors = te.compute(totals.shape, bounded, "bounded") if is_boosted else totals
+
+    def element(*at: Expr) -> Expr:
+        multiplier, shift, *_ = column(at)
+        product = cast(factors(*at), "int64") * cast(cast(multiplier, "int16"), "int64")
+        halves = cast(product >> tirx.const(FRACTION_BITS, "int64"), "int32") >> shift
+        return output.saturate((halves + (2 * output.zero + 1)) >> 1)
+
+    return te.compute(totals.shape, element, name)
 
 
 def _weighted_sum(terms: Sequence[tuple[te.Tensor, Quantization]], output: Quantization) -> te.Tensor:
