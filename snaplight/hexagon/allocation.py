@@ -58,8 +58,11 @@ def _allocate(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         statements = _on_stack(buffer)
     else:
         statements = [allocation]
-    aligned = tirx.AttrStmt(buffer, "storage_alignment", tirx.const(HVX_BYTES, "int32"), tirx.Evaluate(0))
-    return tirx.SeqStmt([*statements, aligned])
+    return tirx.SeqStmt([*statements, _assume_aligned(buffer)])
+
+
+def _assume_aligned(memory: ir.Var) -> tirx.Stmt:
+    return tirx.AttrStmt(memory, "storage_alignment", tirx.const(HVX_BYTES, "int32"), tirx.Evaluate(0))
 
 
 def _on_stack(buffer: Buffer) -> list[tirx.Stmt]:
@@ -80,7 +83,7 @@ def _in_vtcm(buffer: Buffer) -> list[tirx.Stmt]:
     shape = tirx.tvm_stack_make_shape(tirx.const(bytes_of(buffer), "int64"))
     call = tirx.call_packed("device_api.hexagon.alloc_nd", *_DEVICE, *_UINT8, VTCM, 1, shape)
     call = ir.Call(call.op, call.args, ret_ty=pointer.ty)
-    return [tirx.Bind(pointer, call), tirx.DeclBuffer(buffer, data=pointer)]
+    return [tirx.Bind(pointer, call), _assume_aligned(pointer), tirx.DeclBuffer(buffer, data=pointer)]
 
 
 def _freeing_vtcm(sequence: tirx.SeqStmt) -> tirx.Stmt:

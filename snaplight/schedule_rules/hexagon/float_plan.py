@@ -15,7 +15,8 @@ from snaplight.targets import HVX_BYTES, HVX_REGISTERS, Hexagon
 MOST_SUMS = HVX_REGISTERS // 3
 MOST_ROWS = 8  # each takes scalar registers for its address and its two channels
 MOST_VECTORS = 4
-STORE_PACKETS = 8  # to finish one vector of sums, read off LLVM 22's code for a bias and a ReLU
+STORE_PACKETS = 16  # a guess at what finishes a vector of float16 outputs: two of sums
+STEP_LATENCY = 7  # packets from a load to its last add, read off LLVM 22's code
 NEARLY_AS_GOOD = 1.125  # how many times the best tile's packets one may take in order to fit VTCM
 
 
@@ -47,12 +48,12 @@ def _plan(product: HalfProduct, chip: Hexagon, rows: int, vectors: int) -> Float
     panels = volume(product.groups) * ceil_div(features, vectors * LANES)
     tiles = volume(product.pixels[:-1]) * ceil_div(product.pixels[-1].extent, rows)
     steps = volume(product.taps) * ceil_div(product.channel.extent, 2)
-    packets = tiles * (steps * _step_packets(rows, vectors) + rows * vectors * STORE_PACKETS)
+    packets = tiles * (steps * _step_packets(rows, vectors) + rows * ceil_div(vectors, 2) * STORE_PACKETS)
     staging = plan_staging(chip, steps * vectors * HVX_BYTES, panels, tiles, packets)
     packs = tiles > 1 or features < vectors * LANES
     return FloatPlan(rows, vectors, packs, staging, panels * packets)
 
 
 def _step_packets(rows: int, vectors: int) -> int:
-    """A multiply makes two vectors to add, at one a packet. A step's first loads may take one more."""
-    return 2 * rows * vectors + 1
+    """A multiply makes two vectors to add, at one a packet. A small tile waits for its loads and splats."""
+    return max(2 * rows * vectors + 1, rows * vectors + STEP_LATENCY)

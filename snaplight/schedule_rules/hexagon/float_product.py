@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.target import Target
 
 from snaplight.analysis.building import function_of
 from snaplight.analysis.expressions import (
+    Buffer,
     Expr,
     Var,
     all_of,
@@ -17,6 +18,7 @@ from snaplight.analysis.expressions import (
     dtype_of,
     load,
     new_buffer,
+    rewrite,
     substitute,
     unflatten,
 )
@@ -32,7 +34,7 @@ from snaplight.targets import HVX_BYTES, hexagon_of
 
 
 class FloatProduct(HexagonRule[HalfProduct, FloatPlan]):
-    """Register tiles of float32 sums. Each step multiplies two channels of a pixel by 32 features' weights."""
+    """Register tiles of float32 sums. A multiply takes two channels of a pixel, for 32 features."""
 
     name = "float_product"
 
@@ -45,8 +47,10 @@ class FloatProduct(HexagonRule[HalfProduct, FloatPlan]):
     def schedule(self, matched: HalfProduct, plan: FloatPlan) -> s_tir.Schedule:
         tiled, func = _TiledProduct(matched, plan), matched.reduction.func
         ahead = {f"prepare{n}": [stage] for n, stage in enumerate(tiled.ahead)}
-        blocks = {"sum": [tiled.sum], "total": [tiled.total], "store": tiled.stores}
-        sch = s_tir.Schedule(function_of(func.params, ahead | blocks, func.attrs))
+        blocks = {"sum": [tiled.sum], "total": [tiled.total], **tiled.ending}
+        sch = s_tir.Schedule(
+            _claiming_whole_buffers(function_of(func.params, ahead | blocks, func.attrs), ahead)
+        )
         for name in ahead:
             *outer, _, lane = sch.get_loops(name)
             sch.vectorize(lane)
@@ -62,7 +66,8 @@ class FloatProduct(HexagonRule[HalfProduct, FloatPlan]):
             sch.unroll(row)
             sch.unroll(vector)
             sch.vectorize(lane)
-        sch.vectorize(sch.get_loops("store")[-1])
+        for name in tiled.ending:
+            sch.vectorize(sch.get_loops(name)[-1])
         if plan.weights.in_vtcm:
             panel = sch.fuse(*loops[: len(tiled.panels)])
             stage_in_vtcm(sch, "sum", tiled.ahead[-1].buffer, panel)
@@ -112,17 +117,37 @@ class _TiledProduct:
         totals = new_buffer("totals", shape, "float32", "local")
         self.total = Stage(totals, axes, (*vars_of((*outer, row)), column), load(sums, vars_of(axes)))
 
-        store_lane = Axis.new("o", _whole_lanes(self.width, 2 * LANES))
-        part, start = _steps("part", self.width, store_lane.extent)
-        total = load(totals, [*vars_of((*outer, row)), start + store_lane.var])
-        values = at_pixel | self._features(start + store_lane.var)
-        values |= {axis.var: 0 for axis in product.reduction.axes if axis.extent == 1 and axis not in outer}
-        values[product.reduction.total] = cast(total, dtype_of(product.reduction.total))
         owned = at_pixel[pixel.var] >= tile.var * plan.rows if pixel.extent % plan.rows else None
-        stores = (
-            one.substituting(values, (*outer, row, part, store_lane)) for one in product.reduction.outputs
-        )
-        self.stores = [replace(one, condition=all_of([owned, one.condition])) for one in stores]
+        self.ending = self._ending(totals, (*outer, row), at_pixel, owned)
+
+    def _ending(
+        self, totals: Buffer, rows: Sequence[Axis], at_pixel: dict[Var, Expr], owned: Expr | None
+    ) -> dict[str, list[Stage]]:
+        """The epilogue of each row of a tile, and its stores."""
+        reduction = self.product.reduction
+        unit = {axis.var: 0 for axis in reduction.axes if axis.extent == 1 and axis not in rows}
+
+        def outputs(axes: Sequence[Axis], column: Expr, feature: Expr) -> list[Stage]:
+            total = cast(load(totals, [*vars_of(rows), column]), dtype_of(reduction.total))
+            values = unit | at_pixel | self._features(feature) | {reduction.total: total}
+            return [one.substituting(values, (*rows, *axes)) for one in reduction.outputs]
+
+        lane = Axis.new("o", _whole_lanes(self.width, 2 * LANES))
+        part, start = _steps("part", self.width, lane.extent)
+        column = start + lane.var
+        stores = [
+            replace(one, condition=all_of([owned, one.condition]))
+            for one in outputs((part, lane), column, column)
+        ]
+        if self.width >= LANES or any(one.condition is not None for one in reduction.outputs):
+            return {"store": stores}
+        # LLVM does the arithmetic of a shorter vector lane by lane, so only the store is short.
+        whole, finished = Axis.new("o", LANES), []
+        for number, one in enumerate(outputs((whole,), whole.var, tirx.min(whole.var, self.width - 1))):
+            buffer = new_buffer("finished", one.shape, dtype_of(one.buffer), "local")
+            finished.append(Stage.filling(buffer, one.axes, one.value))
+            stores[number] = replace(stores[number], value=load(buffer, [*vars_of(rows), column]))
+        return {"finish": finished, "store": stores}
 
     def _features(self, column: Expr) -> dict[Var, Expr]:
         axes = self.product.features
@@ -138,6 +163,20 @@ class _TiledProduct:
         if channel.extent % 2:
             second = tirx.if_then_else(even + 1 < channel.extent, second, tirx.const(0, "float16"))
         return first, second
+
+
+def _claiming_whole_buffers(func: tirx.PrimFunc, names: Container[str]) -> tirx.PrimFunc:
+    """TVM cannot prove that vectors which are moved inwards cover a buffer, and then refuses `cache_read`."""
+
+    def claim(block: s_tir.SBlock) -> s_tir.SBlock:
+        if block.name_hint not in names:
+            return block
+        writes = [
+            tirx.BufferRegion(one.source, list(map(ir.Range, one.source.shape))) for one in block.writes
+        ]
+        return s_tir.SBlock(block.iter_vars, block.reads, writes, block.name_hint, block.body)
+
+    return func.with_body(rewrite(func.body, s_tir.SBlock, claim))
 
 
 def _steps(name: str, extent: int, size: int) -> tuple[Axis, Expr]:
