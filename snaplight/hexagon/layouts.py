@@ -28,6 +28,10 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def every_index(shape: Sequence[int]) -> list[Index]:
+    return list(np.indices(shape, sparse=True))
+
+
 def row_major(indices: Sequence[Index], shape: Sequence[int]) -> Index:
     position = indices[0]
     for index, extent in zip(indices[1:], shape[1:], strict=True):
@@ -154,7 +158,7 @@ def blockize(array: np.ndarray, fill: float = 0) -> np.ndarray:
     """NHWC to (blocks, elements a block). Places past the tensor's edge hold `fill`."""
     layout = activation_layout(array.dtype)
     blocks = np.full(layout.physical_shape(array.shape), fill, array.dtype)
-    blocks[layout.locate(array.shape, *np.indices(array.shape, sparse=True))] = array
+    blocks[layout.locate(array.shape, *every_index(array.shape))] = array
     return blocks
 
 
@@ -164,7 +168,7 @@ def deblockize(blocks: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     physical = layout.physical_shape(shape)
     if blocks.size != math.prod(physical):
         raise InputError(f"a tensor of shape {tuple(shape)} has {physical} blocks, not {blocks.shape}")
-    return blocks.reshape(physical)[layout.locate(shape, *np.indices(shape, sparse=True))]
+    return blocks.reshape(physical)[layout.locate(shape, *every_index(shape))]
 
 
 def chunk_count(shape: Sequence[int]) -> int:
@@ -179,7 +183,7 @@ def chunkify(weights: np.ndarray) -> list[np.ndarray]:
     layout = WeightLayout(weights.shape)
     ends = np.cumsum(layout.chunk_sizes)
     flat = np.zeros(ends[-1], weights.dtype)
-    flat[layout.index_map(*np.indices(weights.shape, sparse=True))] = weights
+    flat[layout.index_map(*every_index(weights.shape))] = weights
     return np.split(flat, ends[:-1])
 
 

@@ -19,6 +19,7 @@ from snaplight.hexagon.layouts import (
     WeightLayout,
     activation_layout,
     ceil_div,
+    every_index,
     row_major,
 )
 from snaplight.runtime.hexagon.image import NULL
@@ -131,7 +132,7 @@ class DiscontiguousTensor:
             destination[...] = self.numpy()
 
     def _places(self) -> tuple[Index, Index]:
-        indices = np.indices(self.shape, sparse=True)
+        indices = every_index(self.shape)
         if isinstance(self.layout, WeightLayout):
             return self.layout.locate(*indices)
         return self.layout.locate(self.shape, *indices)
