@@ -6,9 +6,9 @@ import math
 import re
 
 import numpy as np
-import pyopencl as cl
 
 from snaplight.errors import DeviceError
+from snaplight.runtime.backend import Built
 from snaplight.runtime.devices import Device
 from snaplight.runtime.plan import Image, Kernel, Launch, LaunchPlan, Memory, Scalar
 from snaplight.runtime.sharing import Arena, Pool
@@ -37,17 +37,21 @@ def sharing_on(plan: LaunchPlan, device: Device) -> Arena | Pool:
     return arena if arena.nbytes <= min(pool.nbytes, device.limits.allocation_bytes) else pool
 
 
-def check_built(kernel: cl.Kernel, launch: Launch, device: Device) -> None:
+def check_built(kernel: Built, launch: Launch, device: Device) -> None:
     """Checks what only the compiler knows: a kernel that uses many registers gets smaller work-groups."""
-    subject, info = f"kernel {kernel.function_name}", cl.kernel_work_group_info
-    largest_group = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device.handle)
-    _at_most(device, subject, math.prod(launch.local_size), "work-items in a group", largest_group)
-    local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device.handle)
-    _at_most(device, subject, local_bytes, "bytes of local memory", device.limits.local_bytes)
-    if kernel.num_args != len(launch.arguments):
+    subject = f"kernel {kernel.name}"
+    _at_most(device, subject, math.prod(launch.local_size), "work-items in a group", kernel.largest_group)
+    _at_most(device, subject, kernel.local_bytes, "bytes of local memory", device.limits.local_bytes)
+    if kernel.arguments != len(launch.arguments):
         raise DeviceError(
-            f"{subject} takes {kernel.num_args} arguments, but the plan gives it {len(launch.arguments)}"
+            f"{subject} takes {kernel.arguments} arguments, but the plan gives it {len(launch.arguments)}"
         )
+
+
+def parameters_of(kernel: Kernel) -> str:
+    """The text between the brackets of its signature."""
+    signature = re.search(rf"\bvoid\s+{re.escape(kernel.name)}\s*\(([^)]*)", kernel.source)
+    return signature[1] if signature else ""
 
 
 def _check_memory(memory: Memory, device: Device) -> None:
@@ -68,8 +72,7 @@ def _check_kernel(kernel: Kernel, device: Device) -> None:
             raise DeviceError(f"{subject} needs {precision}, which device {device.id} does not support")
     _at_most(device, subject, kernel.local_bytes, "bytes of local memory", limits.local_bytes)
     # A plan does not say which images a kernel writes, but its signature does.
-    signature = re.search(rf"\bvoid\s+{re.escape(kernel.name)}\s*\(([^)]*)", kernel.source)
-    parameters = signature[1] if signature else ""
+    parameters = parameters_of(kernel)
     images = len(re.findall(r"\bimage2d(?:_array)?_t\b", parameters))
     written = len(re.findall(r"\b(?:__)?write_only\b", parameters))
     _at_most(device, subject, images - written, "images to read", limits.read_images)

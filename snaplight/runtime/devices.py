@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import pyopencl as cl
 
@@ -43,7 +44,7 @@ class Device:
     fp16: bool
     fp64: bool
     limits: Limits
-    handle: cl.Device = field(repr=False, compare=False)
+    handle: Any = field(repr=False, compare=False)  # a `cl.Device`, unless it is on a phone
 
     @property
     def identity(self) -> str:
@@ -59,7 +60,11 @@ class Device:
 
 def list_devices() -> list[Device]:
     """Every device, the default first."""
-    handles = [handle for platform in load_platforms() for handle in platform.get_devices()]
+    return describe_all([handle for platform in load_platforms() for handle in platform.get_devices()])
+
+
+def describe_all(handles: Sequence[Any]) -> list[Device]:
+    """The best first. A handle is a `cl.Device`, or has the same attributes."""
     seen: Counter[str] = Counter()
     devices = []
     for handle in sorted(handles, key=_preference):
@@ -101,6 +106,14 @@ def _driver(handle: cl.Device) -> str:
     return re.split(r"\W", platform.strip())[0]
 
 
+def _name(handle: cl.Device) -> str:
+    """Some Adreno drivers give the chip's number only in their version."""
+    name = handle.name.strip()
+    if name.endswith("Adreno(TM)") and (number := re.search(r"Adreno\(TM\)( \d+)", handle.version)):
+        return name + number[1]
+    return name
+
+
 def _kind(handle: cl.Device) -> Kind:
     if _driver(handle) == "oclgrind":  # it claims to be of every type
         return "simulator"
@@ -118,7 +131,7 @@ def _describe(handle: cl.Device, device_id: str) -> Device:
     extensions = handle.extensions.split()
     return Device(
         id=device_id,
-        name=handle.name.strip(),
+        name=_name(handle),
         driver=_driver(handle),
         kind=_kind(handle),
         images=bool(handle.image_support),

@@ -1,33 +1,23 @@
-"""Replays a launch plan on an OpenCL device."""
+"""Replays a launch plan on an OpenCL device of this machine."""
 
 from __future__ import annotations
 
-import statistics
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from numbers import Integral
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyopencl as cl
 
-from snaplight.errors import DeviceError, InputError
-from snaplight.runtime.checks import check_built, check_plan, sharing_on
-from snaplight.runtime.devices import find_device
-from snaplight.runtime.inputs import checked_inputs
-from snaplight.runtime.memory import Allocation, allocate
-from snaplight.runtime.plan import LaunchPlan, Scalar
+from snaplight.runtime.backend import Built, Handle
+from snaplight.runtime.devices import Device, find_device
+from snaplight.runtime.memory import CHANNEL_TYPES, region_of
+from snaplight.runtime.plan import Image, Kernel, Launch, LaunchPlan, Triple
 from snaplight.runtime.programs import build_program, shared_context
+from snaplight.runtime.replay import Progress, Replay, reporting
+from snaplight.runtime.sharing import row_bytes
 
-Progress = Callable[[int, int], None]
 
-
-class OpenCLRunner:
-    """A plan that is built, allocated and ready to run. Threads may share one: their runs take turns.
-
-    `progress` is called with (built, total) after each kernel is built. `poison` fills all memory but the
-    constants with NaN before each run, which exposes a kernel that reads or leaves what nothing wrote.
-    """
+class OpenCLRunner(Replay):
+    """A `Replay` on the device that `find_device` gives for `device`."""
 
     def __init__(
         self,
@@ -37,91 +27,71 @@ class OpenCLRunner:
         progress: Progress | None = None,
         poison: bool = False,
     ) -> None:
-        self.plan = plan
-        self.device = find_device(device)
-        self._poison = poison
-        self._lock = threading.Lock()
-        check_plan(plan, self.device)
-        self.sharing = sharing_on(plan, self.device)
-        with self._reporting("load the model"):
-            self._context = shared_context(self.device.handle)
-            self._queue = cl.CommandQueue(self._context)
-            self._kernels = self._build(progress)
-            self._memories = self._allocate()
-            self._bind_arguments()
+        super().__init__(plan, _LocalBackend(find_device(device)), progress, poison)
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Takes and returns arrays in the order of the plan's ports. Each output is a new array."""
-        arrays = checked_inputs(self.plan.inputs, inputs)
-        with self._lock, self._reporting("run the model"):
-            self._enqueue(self._queue, arrays)
-            self._queue.finish()
-            return [self._memories[port.memory].read(self._queue, port) for port in self.plan.outputs]
 
-    def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
-        """The median microseconds that the device spends on each launch, over `repeat` runs."""
-        if not isinstance(repeat, Integral) or repeat < 1:
-            raise InputError(f"repeat must be a whole number of at least 1, not {repeat}")
-        arrays = checked_inputs(self.plan.inputs, inputs)
-        with self._lock, self._reporting("profile the model"):
-            queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            _warm_up, *runs = [self._timed_run(queue, arrays) for _ in range(repeat + 1)]
-        return [statistics.median(times) for times in zip(*runs, strict=True)]
+class _LocalBackend:
+    """A `Backend` on pyopencl. Every copy blocks."""
 
-    def _build(self, progress: Progress | None) -> list[cl.Kernel]:
-        """One kernel object for each launch, so that each keeps its own arguments."""
-        programs = []
-        for kernel in self.plan.kernels:
-            programs.append(build_program(self._context, self.device, kernel))
-            if progress:
-                progress(len(programs), len(self.plan.kernels))
-        built = []
-        for launch in self.plan.launches:
-            name = self.plan.kernels[launch.kernel].name
-            with self._reporting(f"create kernel {name}"):
-                built.append(cl.Kernel(programs[launch.kernel], name))
-            check_built(built[-1], launch, self.device)
-        return built
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        with reporting(device, "load the model"):
+            self._context = shared_context(device.handle)
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            self._queue = cl.CommandQueue(self._context, properties=profiling)
 
-    def _allocate(self) -> dict[int, Allocation]:
-        memories = allocate(self._context, self.plan, self.sharing)
-        for index, array in self.plan.constants.items():
-            memories[index].write(self._queue, array)
-        return memories
+    def program(self, kernel: Kernel) -> Handle:
+        return build_program(self._context, self.device, kernel)
 
-    def _bind_arguments(self) -> None:
-        for kernel, launch in zip(self._kernels, self.plan.launches, strict=True):
-            with self._reporting(f"set the arguments of kernel {kernel.function_name}"):
-                for position, argument in enumerate(launch.arguments):
-                    if isinstance(argument, Scalar):
-                        kernel.set_arg(position, np.array(argument.value, argument.dtype).tobytes())
-                    else:
-                        kernel.set_arg(position, self._memories[argument].handle)
+    def kernel(self, program: Handle, name: str) -> Built:
+        kernel, info = cl.Kernel(program, name), cl.kernel_work_group_info
+        largest_group = kernel.get_work_group_info(info.WORK_GROUP_SIZE, self.device.handle)
+        local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.device.handle)
+        return Built(kernel, name, largest_group, local_bytes, kernel.num_args)
 
-    def _enqueue(self, queue: cl.CommandQueue, arrays: list[np.ndarray]) -> list[cl.Event | None]:
-        """Uploads the inputs and starts every launch. One with no work-items has no event."""
-        if self._poison:
-            for index, memory in self._memories.items():
-                if index not in self.plan.constants:
-                    memory.poison(queue)
-        for port, array in zip(self.plan.inputs, arrays, strict=True):
-            self._memories[port.memory].write(queue, array)
-        return [
-            cl.enqueue_nd_range_kernel(queue, kernel, launch.global_size, launch.local_size)
-            if all(launch.global_size)
-            else None
-            for kernel, launch in zip(self._kernels, self.plan.launches, strict=True)
+    def buffer(self, nbytes: int, flags: int) -> Handle:
+        return cl.Buffer(self._context, flags, nbytes)
+
+    def sub_buffer(self, buffer: Handle, offset: int, nbytes: int) -> Handle:
+        return buffer.get_sub_region(offset, nbytes)
+
+    def image(self, image: Image, flags: int, over: Handle = None) -> Handle:
+        texel = cl.ImageFormat(cl.channel_order.RGBA, CHANNEL_TYPES[image.dtype])
+        if over is None:
+            shape = region_of(image)[: 3 if image.is_array else 2]
+            return cl.create_image(self._context, flags, texel, shape, is_array=image.is_array)
+        layout = cl.ImageDescriptor()  # `cl.create_image` refuses a row pitch without a host array
+        layout.image_type, layout.buffer = cl.mem_object_type.IMAGE2D, over
+        layout.shape, layout.pitches = region_of(image), (row_bytes(image), 0)
+        return cl.Image(self._context, flags, texel, desc=layout, _through_create_image=True)
+
+    def stage(self, data: np.ndarray, constant: bool) -> Handle:
+        return data
+
+    def write(self, memory: Handle, staged: Handle, region: Triple | None) -> None:
+        self._copy(memory, staged, region)
+
+    def read(self, memory: Handle, nbytes: int, region: Triple | None) -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        self._copy(data, memory, region)
+        return data
+
+    def bind(self, kernel: Handle, arguments: Sequence[Handle | bytes]) -> None:
+        for position, argument in enumerate(arguments):
+            kernel.set_arg(position, argument)
+
+    def launch(self, launches: Sequence[tuple[Handle, Launch]]) -> Callable[[], list[float]]:
+        events = [
+            cl.enqueue_nd_range_kernel(self._queue, kernel, launch.global_size, launch.local_size)
+            for kernel, launch in launches
         ]
+        return lambda: [(event.profile.end - event.profile.start) / 1e3 for event in events]
 
-    def _timed_run(self, queue: cl.CommandQueue, arrays: list[np.ndarray]) -> list[float]:
-        events = self._enqueue(queue, arrays)
-        queue.finish()
-        return [0.0 if event is None else (event.profile.end - event.profile.start) / 1e3 for event in events]
+    def finish(self) -> None:
+        self._queue.finish()
 
-    @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except cl.Error as error:
-            cause = str(error).partition("\n")[0]
-            raise DeviceError(f"device {self.device.id} could not {action}: {cause}") from error
+    def _copy(self, to: Handle, source: Handle, region: Triple | None) -> None:
+        if region:
+            cl.enqueue_copy(self._queue, to, source, origin=(0, 0, 0), region=region)
+        else:
+            cl.enqueue_copy(self._queue, to, source)

@@ -35,22 +35,29 @@ def source_for(device: Device, kernel: Kernel) -> str:
     return kernel.source
 
 
+def options_for(device: Device) -> bytes:
+    options = b"-w"  # some drivers print warnings on stderr
+    if device.driver == "oclgrind":
+        options += b" -cl-opt-disable"  # its optimiser makes 2-bit integers, which it then runs wrongly
+    return options
+
+
 @functools.lru_cache(maxsize=256)
 def build_program(context: cl.Context, device: Device, kernel: Kernel) -> Program:
     # pyopencl's public Program turns every build log into a warning, and locks a cache on disk.
     program = Program(context, source_for(device, kernel))
-    options = b"-w"  # some drivers print warnings on stderr
-    if device.driver == "oclgrind":
-        options += b" -cl-opt-disable"  # its optimiser makes 2-bit integers, which it then runs wrongly
     try:
-        program._build(options)
+        program._build(options_for(device))
     except cl.Error as error:
         log = program.get_build_info(device.handle, cl.program_build_info.LOG)
-        cause = _first_error(f"{log}\n{error}")
-        raise DeviceError(f"kernel {kernel.name} does not build on device {device.id}: {cause}") from error
+        raise DeviceError(build_failure(device, kernel, f"{log}\n{error}")) from error
     return program
 
 
-def _first_error(log: str) -> str:
-    lines = log.strip().splitlines()
+def build_failure(device: Device, kernel: Kernel, log: str) -> str:
+    return f"kernel {kernel.name} does not build on device {device.id}: {first_error(log)}"
+
+
+def first_error(log: str) -> str:
+    lines = log.strip().splitlines() or ["no message"]
     return next((line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)), lines[0]).strip()

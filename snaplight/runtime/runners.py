@@ -8,8 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from snaplight.runtime.devices import Device, find_device
-from snaplight.runtime.opencl import OpenCLRunner, Progress
+from snaplight.runtime.opencl import OpenCLRunner
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.replay import Progress
 
 
 class Measurer(Protocol):

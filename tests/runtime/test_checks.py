@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from snaplight.errors import DeviceError
+from snaplight.runtime.backend import Built
 from snaplight.runtime.checks import check_built, check_plan
 from snaplight.runtime.devices import find_device
 from snaplight.runtime.opencl import OpenCLRunner
@@ -77,11 +78,6 @@ def test_a_launch_must_give_every_argument():
 
 
 def test_a_kernel_may_allow_smaller_groups_than_its_device():
-    class RegisterHungry:  # no CPU driver lowers the limit
-        function_name = "k"
-
-        def get_work_group_info(self, *_):
-            return 16
-
+    register_hungry = Built(None, "k", 16, 0, 5)  # no CPU driver lowers the limit
     with pytest.raises(DeviceError, match=r"24 work-items in a group, .* allows 16"):
-        check_built(RegisterHungry(), LAUNCH, find_device())
+        check_built(register_hungry, LAUNCH, find_device())
