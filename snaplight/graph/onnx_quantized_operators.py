@@ -117,11 +117,18 @@ def _affine(node: Node, name: str, combine: Callable[[Expr, Expr, Expr], Expr]) 
 def quantize_linear(node: Node) -> relax.Expr:
     if (dtype := quantized_dtype(node)) not in (*BYTES, "int16", "uint16"):
         raise ValueError(f"quantising to {dtype} is not supported")
-    limits = np.iinfo(dtype)
+    limits, scales = np.iinfo(dtype), node.input(1)
+    # A power of two makes ties common. OpenCL's division may break them, but its product is exact.
+    inverted = is_constant(scales) and bool((np.frexp(array_of(scales))[0] == 0.5).all())
+    if inverted:
+        node = node.with_inputs(
+            node.input(0), constant(1 / array_of(scales).astype("float32")), node.input(2)
+        )
 
     def combine(x: Expr, scale: Expr, zero: Expr) -> Expr:
         low, high = (cast(int(limit) - zero, "float32") for limit in (limits.min, limits.max))
-        steps = tirx.min(tirx.max(cast(x, "float32") / scale, low), high)
+        x = cast(x, "float32")
+        steps = tirx.min(tirx.max(x * scale if inverted else x / scale, low), high)
         return cast(cast(steps + float(ROUNDER), "int32") + (zero - ROUNDER), dtype)
 
     return _affine(node, "quantize", combine)

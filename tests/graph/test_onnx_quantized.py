@@ -88,6 +88,7 @@ def test_quantising_rounds_half_to_even_and_saturates(target):
     x = net.given(np.array([*np.arange(-300, 300) / 4, -1e30, 1e30, -np.inf, np.inf], "float32"))
     zeros = [None, np.uint8(3), np.int8(-7), np.int8(0)]
     outputs = [net.QuantizeLinear(x, 0.5, zero) for zero in zeros]
+    outputs.append(net.QuantizeLinear(net.given((np.arange(99, dtype="float32") + 0.5) / 2**13), 2.0**-13))
     y = net.input(2, 5, 7)
     for axis, dtype in ((1, "int8"), (-1, "uint8")):
         parameters = 2.0 ** -np.arange(2, 2 + y.shape[axis], dtype="float32"), net.zero(dtype, y.shape[axis])
@@ -139,6 +140,7 @@ def test_products_stay_in_integers(target, data, weight):
         ),
         net.Clip(net.Conv(x, net.weights(weight, 6, 1, 3, 3, axis=0), group=6, pads=[1] * 4), -0.5, 1.0),
         net.Conv(x, net.weights(weight, 4, 3, 2, 3), group=2, dilations=[2, 1]),
+        net.Conv(net.real(data, 2, 5, 17), net.weights(weight, 6, 5, 3, axis=0), pads=[1, 1]),
         net.Gemm(rows, net.weights(weight, 9, 21, axis=0), net.random(9), transB=1, alpha=0.5, beta=2.0),
         net.MatMul(rows, net.Transpose(net.weights(weight, 9, 21, axis=0))),
         net.MatMul(net.real(data, 2, 3, 4), net.real(weight, 2, 4, 5)),
