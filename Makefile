@@ -9,13 +9,14 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no
 DRIVER := $(if $(filter x86_64 Darwin,$(shell uname -sm)),,/etc/OpenCL/vendors/pocl.icd)
 COST_MODEL := /usr/bin/clang-22 /usr/bin/gcc /usr/include/CL/cl_layer.h
 EMULATOR := /usr/bin/qemu-hexagon
+ADB_PEER := .venv/adb /usr/bin/ss
 
 .PHONY: demo test lint bench
 
 demo: .venv/installed-all | $(DRIVER)
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev | $(DRIVER) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
+test: .venv/installed-dev | $(ADB_PEER) $(DRIVER) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
@@ -24,7 +25,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 bench: .venv/installed-bench | $(DRIVER) $(COST_MODEL) $(EMULATOR)
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(DEVICE),--device "$$DEVICE")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -36,6 +37,13 @@ $(BIN)/pip:
 
 /usr/bin/oclgrind /usr/bin/clang-22 /usr/bin/gcc:
 	$(APT_INSTALL) $(notdir $@)
+
+# Unpacked, not installed: the adbd package would start a shell with no password as a service.
+.venv/adb: | $(BIN)/pip
+	tests/runtime/adb_fetch.sh $@
+
+/usr/bin/ss:
+	$(APT_INSTALL) iproute2
 
 $(EMULATOR):
 	$(APT_INSTALL) qemu-user

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from tvm.target import Target
 
 from snaplight import targets
+from snaplight.device_target import target_for
 from snaplight.errors import InputError
 from snaplight.files import check_writable, replacing
 from snaplight.graph.compiling import Compiled, compile_source
@@ -35,7 +36,7 @@ KEPT_SHAPES = 4  # how many sets of input shapes stay compiled and on the device
 
 def compile(
     model: AnyModel,
-    target: str | Target = targets.DEFAULT_TARGET,
+    target: str | Target | None = None,
     dtype: str | None = None,
     accumulate: str = "float32",
     *,
@@ -46,6 +47,7 @@ def compile(
 ) -> Model:
     """Compile an ONNX file or proto, a Relax module or a PrimFunc. No device is needed until it runs.
 
+    Without `target`, it is the chip of the phone that `device` names, or else "adreno-740".
     `dtype="float16"` stores weights and activations as float16; inputs and outputs keep the model's dtypes.
     `accumulate="float16"` lets convs and matmuls sum in float16 too.
     `shapes` fixes symbolic input dimensions. Without it, such a model is compiled for the inputs of each run.
@@ -55,7 +57,7 @@ def compile(
     options = Options(
         None if dtype is None else _dtype_name(dtype), _dtype_name(accumulate), fuse_conversions
     )
-    return Model(source_of(model), targets.target(target), options, shapes, device, progress)
+    return Model(source_of(model), target_for(target, device), options, shapes, device, progress)
 
 
 class Model:

@@ -25,6 +25,7 @@ from benchmarks.adreno_cost.score import score
 from benchmarks.clock import REPEAT, Clock
 from benchmarks.results import Timing
 from benchmarks.workloads import Workload
+from snaplight.runtime.adb.client import is_adb
 
 SETTINGS = {
     "DEV": "CL",
@@ -39,7 +40,9 @@ TUNED_ITEMS = range(16, 1025)
 SHAPES_OF_A_SIZE = 2
 
 
-def measure(workload: Workload, clock: Clock) -> Timing:
+def measure(workload: Workload, clock: Clock) -> Timing | None:
+    if is_adb(clock.device.id):  # tinygrad makes its own OpenCL calls, on this machine
+        return None
     with tempfile.TemporaryDirectory(prefix="snaplight-tinygrad-") as name:
         folder = Path(name)
         _run_worker(workload, clock, folder)

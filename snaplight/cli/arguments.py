@@ -39,6 +39,7 @@ def parser() -> argparse.ArgumentParser:
         _add_model_options(command)
     export.add_argument("-o", "--output", required=True, metavar="FILE", help="where to write it")
     _add_run_options(run)
+    devices.add_argument("--adb", action="store_true", help="list phones even if that starts an adb server")
     for command in (run, explain, export, devices):
         command.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     return top
@@ -48,10 +49,9 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="an ONNX file")
     command.add_argument(
         "--target",
-        default=DEFAULT_TARGET,
         metavar="T",
         help=f"adreno-N for N in {', '.join(CHIPS)}, {', '.join(HEXAGONS)}, "
-        "or one of TVM's tags for them (default: %(default)s)",
+        f"or one of TVM's tags for them (default: the phone's with --device adb, or {DEFAULT_TARGET})",
     )
     command.add_argument(
         "--dtype", choices=_FLOATS, help="of weights and activations on the device (default: the model's own)"
@@ -83,7 +83,9 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     command.epilog = "Inputs that are not given are seeded random ones."
     command.add_argument("--output", metavar="FILE.npz", help="save each output under its name in the model")
     command.add_argument("--check", action="store_true", help="compare every output with onnxruntime's")
-    command.add_argument("--device", metavar="D", help="one from `snaplight devices` (default: the first)")
+    command.add_argument(
+        "--device", metavar="D", help="adb[:SERIAL], or one from `snaplight devices` (default: the first)"
+    )
     command.add_argument("--repeat", type=_count, metavar="N", help="time each kernel over N more runs")
 
 

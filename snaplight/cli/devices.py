@@ -6,17 +6,24 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
-from snaplight.cli.printing import show, show_json
+from snaplight.cli.phones import survey_phones
+from snaplight.cli.printing import complain, printable, show, show_json
 from snaplight.graph.reports import table
 from snaplight.runtime.devices import Device, find_device, list_devices
 
 
 def main(args: Namespace) -> int:
-    devices = list_devices()
+    local = list_devices()
+    phones, notes = survey_phones(args.adb)
+    devices = local + phones
     if args.json:
-        show_json({"devices": [device_record(device) for device in devices]})
+        show_json({"devices": [device_record(device) for device in devices], "notes": notes})
         return 0
-    default = find_device()  # where there is none, this says what to install
+    if not devices:
+        for note in notes:
+            complain(note)
+        find_device()  # says what to install
+    choice = f"The default is {local[0].id}. Choose another" if local else "Choose one"
     columns: dict[str, list[str]] = {
         "id": [device.id for device in devices],
         "kind": [device.kind for device in devices],
@@ -27,7 +34,7 @@ def main(args: Namespace) -> int:
         "MiB": [str(device.limits.memory_bytes >> 20) for device in devices],
         "name": [device.name for device in devices],
     }
-    show(table(columns, numbers={"MiB"}), f"The default is {default.id}. Choose another with --device.")
+    show(table(columns, numbers={"MiB"}), "\n".join([f"{choice} with --device.", *map(printable, notes)]))
     return 0
 
 

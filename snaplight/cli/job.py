@@ -12,6 +12,7 @@ from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_e
 import snaplight as sl
 from snaplight.cli.inputs import by_name, input_files, input_ports, read_array
 from snaplight.cli.progress import Progress
+from snaplight.device_target import target_for, target_name
 from snaplight.graph.onnx_import import onnx_inputs, read_onnx
 from snaplight.runtime.inputs import ordered_inputs
 
@@ -19,7 +20,9 @@ from snaplight.runtime.inputs import ordered_inputs
 class Job:
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self.target = sl.target(args.target)
+        device = getattr(args, "device", None)
+        self.target = target_for(args.target, device)
+        args.target = args.target or target_name(device)  # as the reports show it
         self.proto = read_onnx(args.model)
         declared = onnx_inputs(self.proto)
         self.input_files = input_files(args.input, declared)

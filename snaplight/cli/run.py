@@ -20,8 +20,9 @@ from snaplight.errors import InputError
 from snaplight.graph.reports import kernel_table
 from snaplight.model import Model
 from snaplight.runtime.checks import check_plan
-from snaplight.runtime.devices import Device, find_device
+from snaplight.runtime.devices import Device
 from snaplight.runtime.hexagon import emulator
+from snaplight.runtime.runners import device_of
 from snaplight.targets import is_hexagon
 
 
@@ -81,7 +82,7 @@ def _execute(args: Namespace) -> Outcome:
 
 def _device(args: Namespace, job: Job) -> Device | None:
     if not is_hexagon(job.target):
-        return find_device(args.device)
+        return device_of(args.device)
     if args.repeat:
         raise InputError("--repeat times kernels, and the Hexagon emulator has no clock")
     emulator.check_device(args.device)

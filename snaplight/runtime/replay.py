@@ -103,7 +103,7 @@ class Replay:
         return [self._memories[port.memory].stage(array) for port, array in ports]
 
     def _enqueue(self, staged: list[Handle]) -> Callable[[], list[float]]:
-        """Uploads the inputs, whose memory the last run reused, and starts each launch that has work-items."""
+        """Uploads the inputs, whose memory the last run reused, and starts the launches with work-items."""
         if self._poison:
             for index, memory in self._memories.items():
                 if index not in self.plan.constants:

@@ -7,10 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
+from snaplight.runtime.adb.client import is_adb
+from snaplight.runtime.adb.runner import AdbRunner, connect
 from snaplight.runtime.devices import Device, find_device
 from snaplight.runtime.opencl import OpenCLRunner
 from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.replay import Progress
+from snaplight.runtime.rpc.connecting import is_rpc
+from snaplight.runtime.rpc.runner import RpcRunner
+from snaplight.runtime.rpc.session import Session
 
 
 class Measurer(Protocol):
@@ -45,7 +50,9 @@ class Runner(Protocol):
 
 def device_of(spec: str | None) -> Device:
     """The device that `open_runner` would use, with its limits."""
-    return find_device(spec)
+    if spec and is_rpc(spec):
+        return Session.of(spec).device
+    return connect(spec).device if spec and is_adb(spec) else find_device(spec)
 
 
 def open_runner(
@@ -56,9 +63,14 @@ def open_runner(
     poison: bool = False,
     timeout: float | None = None,
 ) -> Runner:
-    """`device` is `adb[:SERIAL]` or an OpenCL device of this machine.
+    """`device` is `adb[:SERIAL]`, `rpc://HOST:PORT[/KEY]` or an OpenCL device of this machine.
 
     A phone that takes over `timeout` seconds for one step has its process killed, and raises DeviceError.
     A device of this machine runs inside this process, so only ending the process stops it.
+    To tune on every server under a tracker's key, see `rpc.connecting.devices_under`.
     """
+    if device and is_rpc(device):
+        return RpcRunner(plan, device, progress=progress, poison=poison, timeout=timeout)
+    if device and is_adb(device):
+        return AdbRunner(plan, device, progress=progress, poison=poison, timeout=timeout)
     return OpenCLRunner(plan, device, progress=progress, poison=poison)
