@@ -24,6 +24,7 @@ from snaplight.runtime.opencl import Progress
 from snaplight.schedule_rules.base import Decision, Rule, decide
 from snaplight.targets import Limits
 from snaplight.texture.flat import Sheet
+from snaplight.texture.names import identifier
 from snaplight.texture.scopes import image_extents, is_texture
 
 _VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
@@ -113,12 +114,17 @@ class PlanBuilder:
         key = (name, tuple(values.values()))
         if key not in self._callees:
             decision = decide(with_values(func, values), self._rules, self._target)
-            # Kernels that are linked into one program need names of their own.
-            earlier = sum(other == name for other, _ in self._callees)
-            lowered = lower(f"{name}_{earlier}" if earlier else name, decision.func, self._target, self._flat)
+            lowered = lower(self._unused(name), decision.func, self._target, self._flat)
             self._callees[key] = _Callee(decision, lowered, len(self._kernels))
             self._kernels += lowered.kernels
         return self._callees[key]
+
+    def _unused(self, name: str) -> str:
+        """Hexagon kernels are linked into one program, so each needs a name of its own."""
+        name, taken = identifier(name), {kernel.name for kernel in self._kernels}
+        while name in taken:
+            name += "_"
+        return name
 
 
 def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:

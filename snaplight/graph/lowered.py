@@ -19,7 +19,6 @@ from snaplight.runtime import plan
 from snaplight.targets import Limits, is_hexagon
 from snaplight.texture.allocation import allocates_texture
 from snaplight.texture.flat import FLAT, Sheet, with_flat_images
-from snaplight.texture.names import identifier
 from snaplight.texture.pipeline import device_passes, lowering_passes
 from snaplight.texture.scopes import image_extents, is_texture
 
@@ -35,7 +34,6 @@ class LoweredFunction:
 
 def lower(name: str, func: tirx.PrimFunc, target: Target, flat: bool = False) -> LoweredFunction:
     """No host code is generated: the launches are all that the runner needs of it."""
-    name = identifier(name)
     if is_hexagon(target):
         launch = plan.Launch(0, tuple(range(len(func.params))), (1, 1, 1), (1, 1, 1))
         memories = tuple(plan.Buffer(bytes_of(param)) for param in func.params)

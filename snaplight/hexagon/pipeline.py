@@ -8,9 +8,10 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
 
 from snaplight.hexagon.allocation import align_params, lower_allocations
+from snaplight.hexagon.library_calls import keep_vector_copies, widen_half_maths
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
-from snaplight.hexagon.tails import split_tails
+from snaplight.hexagon.tails import mask_odd_vectors, split_tails
 
 
 def lowering_passes(qfloat: bool = False) -> Pass:
@@ -19,6 +20,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
     return Sequential(
         [
             _each(align_params),
+            _each(widen_half_maths),
             block.CanonicalizeLoop(),
             block.LowerInitBlock(),
             block.PlanAndUpdateBufferAllocationLocation(),
@@ -46,6 +48,8 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             loop.StmtSimplify(),
             loop.RemoveNoOp(),
             block.RewriteUnsafeSelect(),
+            _each(mask_odd_vectors),
+            _each(keep_vector_copies),
             _each(lower_allocations),
             loop.AnnotateEntryFunc(),
             loop.MakePackedAPI(),

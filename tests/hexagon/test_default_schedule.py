@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import relax, te
+from tvm import relax, te, tirx, topi
 from tvm.s_tir import dlight
 
 import snaplight as sl
@@ -49,6 +49,23 @@ def test_sums_across_rows_are_vectorised(columns):
     assert ran.packets < x.size * 0.75
 
 
+def test_copies_and_fills_stay_in_vectors():
+    a, x = te.placeholder((512, 128), "uint8"), integers((512, 128), "uint8")
+    zeros = te.compute(a.shape, lambda i, j: tirx.const(0, "uint8"))
+    ran = run(by_default(a, te.compute(a.shape, lambda i, j: a[i, j]), zeros), x)
+    assert_close(np.stack(ran.outputs), [x, np.zeros_like(x)])
+    assert ran.packets < 2000
+
+
+def test_a_padded_conv_is_vectorised():
+    shapes = (1, 8, 28, 28), (8, 8, 3, 3)
+    data, weights = (te.placeholder(shape, "int32") for shape in shapes)
+    x, w = (integers(shape, "int8").astype("int32") for shape in shapes)
+    ran = run(by_default(data, weights, topi.nn.conv2d_nchw(data, weights, 1, 1, 1)), x, w)
+    assert_close(ran.output, conv2d(x, w, padding=(1, 1, 1, 1)))
+    assert ran.packets < ran.output.size * w[0].size / 4
+
+
 def test_broadcasts_and_transposes():
     a, row, column = (te.placeholder(shape, "int16") for shape in [(70, 90), (90,), (70,)])
     total = te.compute((70, 90), lambda i, j: (a[i, j] + row[j]) * column[i] >> 2)
@@ -64,8 +81,8 @@ def test_broadcasts_and_transposes():
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_scalar_maths_compiles(dtype):
     a, x = te.placeholder((50,), dtype), np.abs(random((50,), dtype))
-    names = ["exp", "tanh", "sqrt", "floor", "log"]
-    results = [te.compute((50,), lambda i: getattr(te, name)(a[i])) for name in names]  # noqa: B023
+    names = ["exp", "tanh", "sqrt", "floor", "log", "atan", "asinh", "log1p"]
+    results = [te.compute((50,), lambda i: getattr(tirx, name)(a[i])) for name in names]  # noqa: B023
     ran = run(by_default(a, *results), x)
     for name, actual in zip(names, ran.outputs, strict=True):
         assert_close(actual, getattr(np, name)(x))

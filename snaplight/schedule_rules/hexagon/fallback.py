@@ -13,10 +13,20 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.sym import Analyzer
 from tvm.target import Target
 
-from snaplight.analysis.expressions import Var, dtype_of, find, flatten, loads, rewrite, substitute, variables
+from snaplight.analysis.expressions import (
+    Var,
+    dtype_of,
+    find,
+    flatten,
+    is_call,
+    loads,
+    rewrite,
+    substitute,
+    variables,
+)
 from snaplight.analysis.widths import check_indexable
 from snaplight.schedule_rules.hexagon.base import HexagonRule
-from snaplight.schedule_rules.inlining import schedule_inline_blocks
+from snaplight.schedule_rules.inlining import schedule_inline_blocks, top_blocks
 from snaplight.schedule_rules.nests import (
     fills_plain_loops,
     is_list_of_nests,
@@ -62,9 +72,16 @@ class Fallback(HexagonRule[tirx.PrimFunc, FallbackPlan]):
         if by_hand or not is_list_of_nests(matched):
             return s_tir.Schedule(matched)
         sch = s_tir.Schedule(with_float32_sums(matched))
-        for block in schedule_inline_blocks(sch):
+        schedule_inline_blocks(sch, [one for one in top_blocks(sch) if not _pads_a_reduction(sch, one)])
+        for block in top_blocks(sch):
             schedule_block(sch, block, plan)
         return sch
+
+
+def _pads_a_reduction(sch: s_tir.Schedule, block: SBlockRV) -> bool:
+    """Inlined, its test would run for every tap and keep the reduction scalar."""
+    tests = any(is_call(call, "if_then_else") for call in find(sch.get(block).body, ir.Call))
+    return tests and any(sch.get(consumer).init is not None for consumer in sch.get_consumers(block))
 
 
 def schedule_block(sch: s_tir.Schedule, block: SBlockRV, plan: FallbackPlan) -> None:

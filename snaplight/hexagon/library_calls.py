@@ -1,0 +1,50 @@
+"""Decides which work goes to the C library."""
+
+from __future__ import annotations
+
+from tvm import ir, tirx
+
+from snaplight.analysis.expressions import cast, dtype_of, is_call, rewrite
+from snaplight.targets import HVX_BYTES
+
+_WORDS = f"int32x{HVX_BYTES // 4}"
+_ONLY_IN_LIBM = ("erf", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "log1p", "hypot", "fmod")
+
+
+def keep_vector_copies(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """LLVM would turn a loop that copies or fills vectors into `memmove` or `memset`, which are scalar.
+
+    TVM cannot switch that off. LLVM does not look through `vassign`, which moves a register to another.
+    """
+
+    def hide(store: tirx.BufferStore) -> tirx.Stmt:
+        value = store.value
+        moves = isinstance(value, ir.TensorLoad | tirx.Broadcast | tirx.Select)
+        if not (moves or is_call(value, "if_then_else") or is_call(value, "reinterpret")):
+            return store
+        if store.buffer.scope() == "local" or not _fills_a_vector(value):
+            return store
+        moved = tirx.call_llvm_pure_intrin(
+            _WORDS, "llvm.hexagon.V6.vassign.128B", tirx.reinterpret(_WORDS, value)
+        )
+        return tirx.BufferStore(store.buffer, tirx.reinterpret(dtype_of(value), moved), store.indices)
+
+    return func.with_body(rewrite(func.body, tirx.BufferStore, hide))
+
+
+def _fills_a_vector(value: ir.Expr) -> bool:
+    dtype = value.ty.dtype
+    return dtype.bits * dtype.lanes == 8 * HVX_BYTES and not dtype_of(value).startswith("bool")
+
+
+def widen_half_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The C library has no float16 functions."""
+
+    def widen(call: ir.Call) -> ir.Expr:
+        if not any(is_call(call, name) for name in _ONLY_IN_LIBM) or dtype_of(call) != "float16":
+            return call
+        return cast(
+            tirx.call_intrin("float32", call.op, *(cast(one, "float32") for one in call.args)), "float16"
+        )
+
+    return func.with_body(rewrite(func.body, ir.Call, widen))
