@@ -183,12 +183,19 @@ def _config_of(name: str | Target) -> dict[str, Any]:
     raise TargetError(f"unknown target {name!r}; choose from {known}, or one of TVM's tags for them")
 
 
+# These hold only during a build.
+_HEXAGON_LLVM_OPTIONS = (
+    "-hexagon-vector-combine:bool=0",  # its realigning of vector accesses adds instructions to inner loops
+    "-rotation-max-header-size:uint=64",  # or a loop with over 16 accumulators is no hardware loop
+)
+
+
 def _hexagon_host(config: dict[str, Any]) -> dict[str, Any]:
     """The DSP is its own host, through LLVM's plain back end.
 
     Works around TVM, which compiles Hexagon functions for the target's host: x86 if it has none. A host of
     kind "hexagon" needs the SDK's linker, fails on scalar `exp`, and changes LLVM's options for the process.
     """
-    return {"kind": "llvm", "mtriple": "hexagon"} | {
+    return {"kind": "llvm", "mtriple": "hexagon", "cl-opt": list(_HEXAGON_LLVM_OPTIONS)} | {
         key: config[key] for key in ("mcpu", "mattr") if key in config
     }

@@ -28,13 +28,9 @@ BOUNDARY = Storage(GLOBAL, "it leaves in the model's own layout")
 class Emitter:
     """Collects the functions of all a module's regions. Equal kernels share one."""
 
-    def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
+    def __init__(self, mod: tvm.IRModule) -> None:
         self.functions: dict[ir.GlobalVar, tirx.PrimFunc] = {}
-        self.devices = list(mod.global_infos.get("vdevice", [])) or [relax.VDevice(target, 0, GLOBAL)]
-        self._texture_devices = {scope: relax.VDevice(target, 0, scope) for scope in TEXTURE_SCOPES}
-        self.devices += self._texture_devices.values()
-        self._limits = Limits.of(target)
-        self._merger = DepthwiseMerger(target, options.accumulate)
+        self._texture_devices: dict[str, relax.VDevice] = {}
         self._known: dict[StructuralKey, ir.GlobalVar] = {}
         self._names = {var.name_hint for var in mod.get_global_vars()}
 
@@ -49,7 +45,7 @@ class Emitter:
         types = {buffer: self._type(buffer, chosen.scope) for buffer, chosen in storage.items()}
         values = dict(inputs) | {one: _constant(array, types[one]) for one, array in constants.items()}
         bindings: list[relax.Binding] = []
-        for kernel in self._merger.merge(kernels, {one: chosen.scope for one, chosen in storage.items()}):
+        for kernel in self._merged(kernels, storage):
             results = [stage.buffer for stage in kernel.outputs]
             # A result that already has a value is a concat that an earlier kernel began.
             arguments = kernel.sources + [one for one in results if one in values]
@@ -67,14 +63,15 @@ class Emitter:
         return bindings
 
     def _choose_storage(self, kernels: Sequence[PackedKernel]) -> dict[Buffer, Storage]:
-        reads = {stage.buffer: Reads() for kernel in kernels for stage in kernel.outputs}
-        for stage in (stage for kernel in kernels for stage in kernel.stages):
-            found = reads_in(stage.value, set(vars_of(stage.axes)), set(vars_of(stage.reduce_axes)))
-            for buffer, how in found.items():
-                reads[buffer] = reads.get(buffer, Reads()) | how
-        return {
-            buffer: choose_storage([Tensor.of(buffer, how)], self._limits) for buffer, how in reads.items()
-        }
+        tensors = (
+            one for kernel in kernels for one in (*kernel.sources, *(out.buffer for out in kernel.outputs))
+        )
+        return dict.fromkeys(tensors, Storage(GLOBAL, "the target has no textures"))
+
+    def _merged(
+        self, kernels: Sequence[PackedKernel], storage: Mapping[Buffer, Storage]
+    ) -> Sequence[PackedKernel]:
+        return kernels
 
     def _type(self, buffer: Buffer, scope: str) -> relax.TensorType:
         return relax.TensorType(shape_of(buffer), dtype_of(buffer), self._texture_devices.get(scope))
@@ -94,6 +91,31 @@ class Emitter:
             relax.expr._update_type(callee, func.ty)
             self.functions[callee] = key.key.with_attr(STORAGE_REASON, reason)
         return self._known[key]
+
+
+class TextureEmitter(Emitter):
+    def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
+        super().__init__(mod)
+        self.devices = list(mod.global_infos.get("vdevice", [])) or [relax.VDevice(target, 0, GLOBAL)]
+        self._texture_devices = {scope: relax.VDevice(target, 0, scope) for scope in TEXTURE_SCOPES}
+        self.devices += self._texture_devices.values()
+        self._limits = Limits.of(target)
+        self._merger = DepthwiseMerger(target, options.accumulate)
+
+    def _choose_storage(self, kernels: Sequence[PackedKernel]) -> dict[Buffer, Storage]:
+        reads = {stage.buffer: Reads() for kernel in kernels for stage in kernel.outputs}
+        for stage in (stage for kernel in kernels for stage in kernel.stages):
+            found = reads_in(stage.value, set(vars_of(stage.axes)), set(vars_of(stage.reduce_axes)))
+            for buffer, how in found.items():
+                reads[buffer] = reads.get(buffer, Reads()) | how
+        return {
+            buffer: choose_storage([Tensor.of(buffer, how)], self._limits) for buffer, how in reads.items()
+        }
+
+    def _merged(
+        self, kernels: Sequence[PackedKernel], storage: Mapping[Buffer, Storage]
+    ) -> Sequence[PackedKernel]:
+        return self._merger.merge(kernels, {one: chosen.scope for one, chosen in storage.items()})
 
 
 def _constant(array: np.ndarray, ty: relax.TensorType) -> ir.GenericConst:

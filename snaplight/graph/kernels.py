@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from tvm.target import Target
 
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.analysis.stages import Declined
-from snaplight.graph.emitting import Emitter
+from snaplight.graph.emitting import Emitter, TextureEmitter
 from snaplight.graph.folding import fold_constants, fold_scales, share_reductions
 from snaplight.graph.fusion import fuse
 from snaplight.graph.options import Options
@@ -25,21 +26,32 @@ from snaplight.targets import Limits
 
 
 def form_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
+    emitter = TextureEmitter(mod, target, options)
+    formed = _TextureFormer(mod, emitter, target, options).rewritten()
+    formed.update_global_info("vdevice", emitter.devices)
+    return formed
+
+
+class KernelFormer(abc.ABC):
     """Bindings of any other kind stay as they are, and see their tensors in the model's own layout."""
-    former = _KernelFormer(mod, target, options)
-    functions = {
-        name: former.rewrite(func) if isinstance(func, relax.Function) else func
-        for name, func in mod.functions_items()
-    }
-    infos = {**mod.global_infos, "vdevice": former.emitter.devices}
-    return tvm.IRModule(functions | former.emitter.functions, mod.attrs, infos)
 
-
-class _KernelFormer:
-    def __init__(self, mod: tvm.IRModule, target: Target, options: Options) -> None:
-        self.mod, self.target, self.options, self.limits = mod, target, options, Limits.of(target)
-        self.emitter = Emitter(mod, target, options)
+    def __init__(self, mod: tvm.IRModule, emitter: Emitter) -> None:
+        self.mod, self.emitter = mod, emitter
         self.operators: dict[ir.GlobalVar, Operator | None] = {}
+
+    @abc.abstractmethod
+    def compile(self, region: Region) -> list[relax.Binding]:
+        """The calls of kernels that compute the region's outputs."""
+
+    def accepts(self, func: tirx.PrimFunc) -> bool:
+        return True
+
+    def rewritten(self) -> tvm.IRModule:
+        functions = {
+            name: self.rewrite(func) if isinstance(func, relax.Function) else func
+            for name, func in self.mod.functions_items()
+        }
+        return tvm.IRModule(functions | self.emitter.functions, self.mod.attrs, dict(self.mod.global_infos))
 
     def rewrite(self, func: relax.Function) -> relax.Function:
         mentions = Counter(find(func, ir.Var))
@@ -75,7 +87,7 @@ class _KernelFormer:
         if callee not in self.operators:
             func, name = self.mod[callee], re.sub(r"[^A-Za-z0-9_]|^[\d_]+", "", callee.name_hint) or "kernel"
             try:
-                plain = isinstance(func, tirx.PrimFunc) and needs_schedule(func)
+                plain = isinstance(func, tirx.PrimFunc) and needs_schedule(func) and self.accepts(func)
                 name = re.sub(r"(?<=\D)\d+$", "", name)
                 self.operators[callee] = Operator.of(name, func, len(arguments.fields)) if plain else None
             except Declined:
@@ -95,9 +107,15 @@ class _KernelFormer:
                     region.add_output(field, buffer)
             else:
                 region.add_output(var, value)
-        return self._compile(region) + tuples
+        return self.compile(region) + tuples
 
-    def _compile(self, region: Region) -> list[relax.Binding]:
+
+class _TextureFormer(KernelFormer):
+    def __init__(self, mod: tvm.IRModule, emitter: Emitter, target: Target, options: Options) -> None:
+        super().__init__(mod, emitter)
+        self.target, self.options, self.limits = target, options, Limits.of(target)
+
+    def compile(self, region: Region) -> list[relax.Binding]:
         fold_constants(region)
         region.drop_unused()
         share_reductions(region)

@@ -13,6 +13,8 @@ from tvm.target import Target
 
 from snaplight import targets
 from snaplight.analysis.expressions import is_call, rewrite
+from snaplight.graph import hexagon
+from snaplight.graph.half_factors import halve_factors
 from snaplight.graph.kernels import form_kernels
 from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
@@ -73,17 +75,12 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
         transform.DecomposeOpsForInference(),
         *gpu_generic.library_dispatch_passes(target),
         transform.CanonicalizeBindings(),
+        *([halve_factors] if targets.is_hexagon(target) and options.dtype == "float16" else []),
         transform.LegalizeOps(LEGALIZATIONS),
         transform.DeadCodeElimination(),
     ]
     if targets.is_hexagon(target):
-        fusion = [
-            transform.FoldConstant(),
-            transform.AnnotateTIROpPattern(),
-            transform.FuseOps(),
-            transform.FuseTIR(),
-        ]
         with target:
-            return Sequential([*before, *fusion, transform.DeadCodeElimination()])(mod)
+            return hexagon.to_kernels(Sequential(before)(mod), target, options)
     with target:
         return transform.DeadCodeElimination()(form_kernels(Sequential(before)(mod), target, options))

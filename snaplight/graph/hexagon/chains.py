@@ -1,0 +1,115 @@
+"""Groups a region's stages into kernels of one result each: at most one reduction, and what follows it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from tvm import ir
+
+from snaplight.analysis.expressions import Buffer, dtype_of, find, is_call, load, loads
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, vars_of
+from snaplight.analysis.strides import Access
+from snaplight.analysis.windows import BYTES, factor_parts
+from snaplight.graph.fusion import MOST_NODES
+from snaplight.graph.region import Region, like_buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Its two stages have the same axes."""
+
+    name: str
+    reduction: Stage | None
+    result: Stage
+
+    @property
+    def is_copy(self) -> bool:
+        at = self.result.value
+        return (
+            not self.reduction
+            and isinstance(at, ir.TensorLoad)
+            and self.result.is_own_point(at.source, at.indices)
+        )
+
+    @property
+    def loads(self) -> list[ir.TensorLoad]:
+        """Of tensors that it does not make itself."""
+        if not self.reduction:
+            return self.result.loads
+        return self.reduction.loads + [
+            at for at in self.result.loads if not at.source.same_as(self.reduction.buffer)
+        ]
+
+
+def chains_of(region: Region) -> list[Chain]:
+    readers: dict[Buffer, list[Stage]] = defaultdict(list)
+    for stage in region.stages:
+        for source in stage.sources:
+            readers[source].append(stage)
+    chains: dict[Buffer, Chain] = {}
+    floating: dict[Buffer, Stage] = {}
+    for stage in region.stages:
+        stage, is_output = stage.inlining(floating), stage.buffer in region.outputs
+        chain = _started(stage)
+        if stage.fold or is_output:
+            pass
+        elif _is_factor(stage, readers[stage.buffer], region):
+            floating[stage.buffer] = stage
+            continue
+        else:
+            for source in stage.sources:
+                if (
+                    source in chains
+                    and len(readers[source]) == 1
+                    and not _was_inlined(source, readers, floating)
+                ):
+                    if longer := _extended(chains[source], stage, region):
+                        chain = longer
+                        del chains[source]
+                        break
+        chains[stage.buffer] = chain
+    return list(chains.values())
+
+
+def _was_inlined(source: Buffer, readers: dict[Buffer, list[Stage]], floating: dict[Buffer, Stage]) -> bool:
+    """Then the one stage that reads it may stand for several."""
+    return readers[source][0].buffer in floating
+
+
+def _started(stage: Stage) -> Chain:
+    if not stage.fold:
+        return Chain(stage.buffer.name, None, stage)
+    total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
+    return Chain(
+        stage.buffer.name,
+        total,
+        Stage.filling(stage.buffer, stage.axes, load(total.buffer, vars_of(stage.axes))),
+    )
+
+
+def _is_factor(stage: Stage, readers: list[Stage], region: Region) -> bool:
+    """Whether it only moves, widens, centres or pads bytes, which the rules do as they read them."""
+    with contextlib.suppress(Declined):
+        element, zero, guard, _ = factor_parts(stage.value)
+        Access.reading(element, stage.axes)
+        if all(at.source in region.constants for at in loads(zero)):
+            is_wide = dtype_of(stage.buffer) not in BYTES
+            return (is_wide and guard is None) or all(one.fold for one in readers)
+    return False
+
+
+def _extended(chain: Chain, stage: Stage, region: Region) -> Chain | None:
+    """A reduction's tiles do not lie as other activations do, so what joins it reads only constants."""
+    made = chain.result.buffer
+    if not all(stage.is_own_point(made, at.indices) for at in stage.loads if at.source.same_as(made)):
+        return None
+    if chain.reduction and not all(one in region.constants or one.same_as(made) for one in stage.sources):
+        return None
+    axes = chain.result.axes
+    stage = stage.substituting(dict(zip(vars_of(stage.axes), vars_of(axes), strict=True)), axes)
+    stage = stage.inlining({made: chain.result})
+    if len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES:
+        return None
+    return None if is_call(chain.result.value, "if_then_else") else replace(chain, result=stage)

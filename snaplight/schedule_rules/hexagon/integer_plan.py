@@ -1,0 +1,94 @@
+"""Ranks the ways to do an integer product: which factor goes in vectors, and the tile of accumulators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from snaplight.analysis.expressions import Buffer, dtype_of
+from snaplight.analysis.stages import Axis, volume
+from snaplight.analysis.windows import BYTES, IntegerProduct
+from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES, WORDS
+from snaplight.schedule_rules.hexagon.hvx.operands import Operands
+from snaplight.schedule_rules.hexagon.hvx.program import Program
+
+VECTOR_REGISTERS = 32  # Hexagon V66 HVX Programmer's Reference Manual
+SPARE_REGISTERS = 2  # for loads that are ahead of their use
+MOST_ROWS = 12  # words held at once, which leaves scalar registers for their addresses
+PRODUCTS_A_PACKET = 2  # vrmpy by a scalar: it goes in either of two slots
+# Packets, counted in the code that LLVM 22 writes:
+LOOP_PACKETS = 5  # to enter an inner loop
+TILE_PACKETS = 20  # to find a tile
+STORE_PACKETS = 9  # to requantise and store up to four accumulators
+MASK_PACKETS = 4  # more where that store is partial
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    in_vectors: int  # which factor
+    vectors: int  # of 32 lanes, in a tile
+    rows: int  # of the other factor, in a tile
+    packets: int  # an estimate
+    microseconds: None = None
+
+
+def plan_product(product: IntegerProduct, constants: Collection[Buffer] = ()) -> list[ProductPlan]:
+    """`constants` will be laid out at compile time, so that copying them is free."""
+    plans = []
+    for in_vectors in (0, 1):
+        operands = Operands(Program(), product, in_vectors, {})
+        copies = [copy for copy in operands.copies + operands.unpacking if copy.source not in constants]
+        fixed = sum(copy.packets for copy in copies) + _sum_packets(operands, constants)
+        for vectors, rows in _tiles(operands):
+            packets = (fixed + _packets(operands, vectors, rows)) * volume(product.shared)
+            plans.append(ProductPlan(in_vectors, vectors, rows, round(packets)))
+    return sorted(plans, key=lambda plan: plan.packets)
+
+
+def tiled_row(operands: Operands) -> Axis:
+    """The row axis that a tile covers part of."""
+    axes = [axis for axis in operands.rows if axis is not operands.quad]
+    return max(reversed(axes), key=lambda axis: axis.extent, default=Axis.new("row", 1))
+
+
+def _tiles(operands: Operands) -> Iterator[tuple[int, int]]:
+    unit = WORD_BYTES if operands.quad else 1
+    for rows in range(unit, min(MOST_ROWS, tiled_row(operands).extent * unit) + 1, unit):
+        # Each vector of a tile takes a register of its own, besides its accumulators.
+        most = (VECTOR_REGISTERS - SPARE_REGISTERS) // (rows + 1)
+        for vectors in range(1, min(most, operands.planes.vectors, 8) + 1):
+            yield vectors, rows
+
+
+def _packets(operands: Operands, vectors: int, rows: int) -> float:
+    row, unit = tiled_row(operands), WORD_BYTES if operands.quad else 1
+    tiles = math.ceil(row.extent * unit / rows) * volume(operands.rows) // (row.extent * unit)
+    whole, left = divmod(operands.planes.pixels, vectors * WORDS)
+    return tiles * (
+        whole * _tile_packets(operands, vectors * WORDS, rows) + _tile_packets(operands, left, rows)
+    )
+
+
+def _tile_packets(operands: Operands, lanes: int, rows: int) -> float:
+    if not lanes:
+        return 0
+    vectors, steps = math.ceil(lanes / WORDS), volume(operands.steps)
+    # An unaligned vector takes both load slots. Two words load in a packet.
+    step = max(math.ceil(vectors * rows / PRODUCTS_A_PACKET), vectors + math.ceil(rows / 2) + 1)
+    loops = steps / max(axis.extent for axis in operands.steps)
+    if operands.quad or dtype_of(operands.to.buffer) not in BYTES:
+        stores = vectors * rows / WORD_BYTES * STORE_PACKETS
+    else:
+        stores = rows * (
+            math.ceil(vectors / WORD_BYTES) * STORE_PACKETS + MASK_PACKETS * bool(vectors % WORD_BYTES)
+        )
+    return steps * step + loops * LOOP_PACKETS + stores + TILE_PACKETS + rows
+
+
+def _sum_packets(operands: Operands, constants: Collection[Buffer]) -> float:
+    """Of the rows' sums, which the vectors' zero point multiplies. Constant vectors nearly always have one."""
+    if operands.scalar.access.buffer in constants:
+        return 0
+    terms = volume(operands.steps) * WORD_BYTES
+    return operands.needs_row_sums * volume(operands.rows) * (3 + 2 * terms / (WORDS * WORD_BYTES))
