@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import tvm
-from tvm import te, tirx, topi
+from tvm import relax, te, tirx, topi
 from tvm.s_tir import dlight as dl
 
 import snaplight as sl
@@ -57,6 +57,20 @@ def test_the_qfloat_lowering_pairs_its_operands_rightly(monkeypatch):
     monkeypatch.setattr(Hexagon, "has_float_vectors", True)
     check(*floats.matmul(3, 7, 32), target="hexagon-v66")
     assert used == {"vmpy.qf32.hf", "lo", "hi", "vadd.qf32", "vconv.sf.qf32"}
+
+
+def test_a_float32_model_reaches_the_rule_with_dtype_float16():
+    x, w = (one.astype("float32") for one in halves((1, 5, 5, 4), (3, 3, 4, 32)))
+    builder, data = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "float32"))
+    with builder.function("main", [data]):
+        with builder.dataflow():
+            conv = relax.op.nn.conv2d(data, relax.const(w), 2, 1, data_layout="NHWC", kernel_layout="HWIO")
+            out = builder.emit_output(relax.op.nn.relu(conv))
+        builder.emit_func_output(out)
+    model = sl.compile(builder.get(), "hexagon-v68", dtype="float16")
+    (result,) = model.run({"x": x})
+    assert result.dtype == np.float32 and model.kernels[-1].rule == "float_product"
+    floats.assert_rounded_once(result, np.maximum(conv_nhwc(x, w, 2, (1, 1, 1, 1)), 0))
 
 
 def test_v66_runs_its_own_code():

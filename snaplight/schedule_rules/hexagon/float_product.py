@@ -37,6 +37,7 @@ class FloatProduct(HexagonRule[HalfProduct, FloatPlan]):
     """Register tiles of float32 sums. A multiply takes two channels of a pixel, for 32 features."""
 
     name = "float_product"
+    knobs = ("rows", "vectors")
 
     def match(self, func: tirx.PrimFunc) -> HalfProduct:
         return match_half_product(func)
