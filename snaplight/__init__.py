@@ -11,6 +11,7 @@ from snaplight.targets import target
 if TYPE_CHECKING:
     from snaplight.graph.pipeline import relax_pipeline
     from snaplight.model import Model, compile
+    from snaplight.saved import load
     from snaplight.schedule_rules import (
         adreno_rules,
         hexagon_rules,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     )
     from snaplight.texture import get_texture_storage
     from snaplight.tir_pipeline import TIR_PIPELINE
+    from snaplight.tuning.tuner import tune
 
 # These load on first use, so that the runner and the command line's help do not import TVM.
 _HOMES = {
@@ -29,12 +31,14 @@ _HOMES = {
     "compile": "model",
     "get_texture_storage": "texture",
     "hexagon_rules": "schedule_rules",
+    "load": "saved",
     "relax_pipeline": "graph.pipeline",
     "schedule_default": "schedule_rules",
     "schedule_fallback": "schedule_rules",
     "schedule_inline_blocks": "schedule_rules",
+    "tune": "tuning.tuner",
 }
-_PACKAGES = ("analysis", "graph", "hexagon", "runtime", "schedule_rules", "texture")
+_PACKAGES = ("analysis", "graph", "hexagon", "runtime", "schedule_rules", "texture", "tuning")
 
 __all__ = [
     "TIR_PIPELINE",
@@ -49,11 +53,13 @@ __all__ = [
     "compile",
     "get_texture_storage",
     "hexagon_rules",
+    "load",
     "relax_pipeline",
     "schedule_default",
     "schedule_fallback",
     "schedule_inline_blocks",
     "target",
+    "tune",
 ]
 
 

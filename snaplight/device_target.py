@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from snaplight import targets
 from snaplight.runtime.adb.client import is_adb
 from snaplight.runtime.devices import Device
+from snaplight.runtime.rpc.connecting import is_rpc
 from snaplight.runtime.runners import device_of
 
 if TYPE_CHECKING:
@@ -20,9 +21,13 @@ def nearest_chip(device: Device, models: Iterable[str] = targets.CHIPS) -> str:
     return min(models, key=lambda model: (model[0] != number[0], abs(int(model) - int(number))))
 
 
+def _is_remote(device: str | None) -> bool:
+    return is_adb(device) or is_rpc(device)
+
+
 def target_name(device: str | None) -> str:
     """Only a phone is asked: a device of this machine stands in for one."""
-    return f"adreno-{nearest_chip(device_of(device))}" if is_adb(device) else targets.DEFAULT_TARGET
+    return f"adreno-{nearest_chip(device_of(device))}" if _is_remote(device) else targets.DEFAULT_TARGET
 
 
 def target_for(named: str | Target | None, device: str | None) -> Target:
@@ -30,7 +35,7 @@ def target_for(named: str | Target | None, device: str | None) -> Target:
     if named is not None:
         return targets.target(named)
     chip = targets.target(target_name(device))
-    if not is_adb(device):
+    if not _is_remote(device):
         return chip
     phone = device_of(device)
     width, height, layers = phone.limits.image_extents if phone.images else (0, 0, 0)

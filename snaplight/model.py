@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,20 @@ from snaplight.errors import InputError
 from snaplight.files import check_writable, replacing
 from snaplight.graph.compiling import Compiled, compile_source
 from snaplight.graph.exporting import library_of
+from snaplight.graph.hosts import export_target
 from snaplight.graph.options import Options
 from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table, packet_table
 from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
+from snaplight.records import AnyRecords
 from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import ordered_inputs
 from snaplight.runtime.opencl import Progress
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.plan_file import SUFFIX as PLAN_SUFFIX
+from snaplight.runtime.plan_file import write_plan
 from snaplight.runtime.runners import Runner, open_runner
+from snaplight.saved import plan_notes
 
 StepProgress = Callable[[str, int, int], None]
 Inputs = Mapping[str, ArrayLike]
@@ -42,6 +48,7 @@ def compile(
     *,
     shapes: Shapes | None = None,
     device: str | None = None,
+    records: AnyRecords = None,
     fuse_conversions: bool = True,
     progress: StepProgress | None = None,
 ) -> Model:
@@ -51,12 +58,11 @@ def compile(
     `dtype="float16"` stores weights and activations as float16; inputs and outputs keep the model's dtypes.
     `accumulate="float16"` lets convs and matmuls sum in float16 too.
     `shapes` fixes symbolic input dimensions. Without it, such a model is compiled for the inputs of each run.
+    `records` is a file from `tune`, whose best plans replace the default ones.
     `fuse_conversions=False` gives the outputs' change of layout a launch of its own, to time a layer alone.
     `progress` is called with a step's name, how much of it is done, and its total.
     """
-    options = Options(
-        None if dtype is None else _dtype_name(dtype), _dtype_name(accumulate), fuse_conversions
-    )
+    options = Options.of(dtype, accumulate, fuse_conversions, records)
     return Model(source_of(model), target_for(target, device), options, shapes, device, progress)
 
 
@@ -139,10 +145,20 @@ class Model:
         table = (packet_table if targets.is_hexagon(self.target) else kernel_table)(self.kernels)
         return f"{table}\n\n{kernel_reasons(self.kernels)}" if reasons else table
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the shared object that TVM's Hexagon runtime loads, for the same shapes as `plan`."""
+    def export(self, path: str | os.PathLike[str], host: str | None = None) -> None:
+        """Write a shared object for TVM's runtime, weights included, for the same shapes as `plan`.
+
+        An Adreno's `host` is "android" or "native". A path that ends in ".plan" gets the launch plan
+        instead, for `snaplight.load`.
+        """
         check_writable(path := os.fspath(path))
-        library = library_of(self._source, dict(self._latest_shapes()), self.target, self._options)
+        target = export_target(self.target, host, path)
+        if path.endswith(PLAN_SUFFIX):
+            write_plan(path, self.plan, plan_notes(target, self._options, self._latest().kernels))
+            return
+        library = library_of(
+            self._source, dict(self._latest_shapes()), target, self._options, Path(path).name
+        )
         with replacing(path) as file:
             file.write(library)
 
@@ -164,14 +180,6 @@ class Model:
         arrays = ordered_inputs(self._compiled(shapes).plan.inputs, inputs)
         self._shapes = shapes
         return self._runner(shapes, device or self.device), arrays
-
-
-def _dtype_name(dtype: Any) -> str:
-    return (
-        np.dtype(dtype).name
-        if isinstance(dtype, np.dtype) or dtype in (np.float16, np.float32)
-        else str(dtype)
-    )
 
 
 def _shape_of(name: str, value: ArrayLike) -> tuple[int, ...]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from snaplight.cli.job import Job
 from snaplight.cli.printing import show, show_json
 from snaplight.cli.progress import progress
+from snaplight.cli.saved_job import open_job
 from snaplight.cli.summary import estimate_note, heading, model_record, port_line
 from snaplight.graph.reports import kernel_reasons
 
 
 def main(args: Namespace) -> int:
-    job = Job(args)
+    job = open_job(args)
     with progress() as report:
         model = job.compile(report)
     if args.json:

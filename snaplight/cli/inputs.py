@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -11,10 +12,23 @@ import numpy as np
 
 from snaplight.errors import InputError
 from snaplight.graph.shapes import Shape, fix_shapes
+from snaplight.runtime.inputs import ordered_inputs
 from snaplight.runtime.plan import Port
 
 Value = TypeVar("Value")
 Extents = tuple[int, ...]
+
+
+def given_inputs(
+    args: Namespace, declared: Mapping[str, tuple[Shape, str]]
+) -> tuple[dict[str, str], list[Port], dict[str, np.ndarray]]:
+    """The files of `--input`, every input's port, and the files' arrays."""
+    files = input_files(args.input, declared)
+    arrays = {name: read_array(path) for name, path in files.items()}
+    ports = input_ports(declared, by_name("--shape", args.shape, declared), arrays)
+    given = [port for port in ports if port.name in arrays]
+    # In the model's own dtypes, so that onnxruntime gets the same values.
+    return files, ports, dict(zip((port.name for port in given), ordered_inputs(given, arrays), strict=True))
 
 
 def input_files(options: Sequence[str], names: Collection[str]) -> dict[str, str]:
@@ -57,16 +71,6 @@ def input_ports(
     except InputError as error:
         raise InputError(f"{error} with --shape or --input") from error
     return [Port(name, fixed[name], dtype, n) for n, (name, (_, dtype)) in enumerate(declared.items())]
-
-
-def random_array(port: Port, seed: int) -> np.ndarray:
-    random, dtype = np.random.default_rng(seed), np.dtype(port.dtype)
-    if dtype.kind not in "biu":
-        return random.standard_normal(port.shape, np.float32).astype(dtype, copy=False)
-    if dtype.name in ("int8", "uint8"):  # pixels, or quantised values
-        return random.integers(0, 256, port.shape, np.uint8).view(dtype)
-    # Wider integers are mostly indices and masks, and these values suit both.
-    return random.integers(0, 2, port.shape, np.uint8).astype(dtype)
 
 
 def _split(option: str, names: Collection[str]) -> tuple[str, str]:

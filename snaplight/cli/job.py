@@ -10,11 +10,11 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 
 import snaplight as sl
-from snaplight.cli.inputs import by_name, input_files, input_ports, read_array
+from snaplight.cli.inputs import given_inputs
 from snaplight.cli.progress import Progress
 from snaplight.device_target import target_for, target_name
 from snaplight.graph.onnx_import import onnx_inputs, read_onnx
-from snaplight.runtime.inputs import ordered_inputs
+from snaplight.targets import is_hexagon
 
 
 class Job:
@@ -24,13 +24,8 @@ class Job:
         self.target = target_for(args.target, device)
         args.target = args.target or target_name(device)  # as the reports show it
         self.proto = read_onnx(args.model)
-        declared = onnx_inputs(self.proto)
-        self.input_files = input_files(args.input, declared)
-        arrays = {name: read_array(path) for name, path in self.input_files.items()}
-        self._ports = input_ports(declared, by_name("--shape", args.shape, declared), arrays)
-        given = [port for port in self._ports if port.name in arrays]
-        # In the model's own dtypes, so that onnxruntime gets the same values.
-        self.arrays = dict(zip((port.name for port in given), ordered_inputs(given, arrays), strict=True))
+        self.input_files, self._ports, self.arrays = given_inputs(args, onnx_inputs(self.proto))
+        self.on_hexagon = is_hexagon(self.target)
 
     @property
     def output_names(self) -> list[str]:
@@ -40,18 +35,24 @@ class Job:
         """Every file that the job reads."""
         yield self._args.model
         yield from self.input_files.values()
+        if self._args.records and Path(self._args.records).exists():
+            yield self._args.records
         # Loading external data erased its locations from `self.proto`.
         bare = onnx.load(self._args.model, format="protobuf", load_external_data=False)
         for tensor in filter(uses_external_data, _get_all_tensors(bare)):
             yield Path(self._args.model).parent / ExternalDataInfo(tensor).location
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {port.name: port.shape for port in self._ports}
+
     def compile(self, progress: Progress) -> sl.Model:
-        shapes = {port.name: port.shape for port in self._ports}
         return sl.compile(
             self.proto,
             self.target,
             self._args.dtype,
             self._args.accumulate,
-            shapes=shapes,
+            shapes=self.shapes,
+            records=self._args.records,
             progress=progress,
         )

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from argparse import Namespace
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaplight.cli.comparison import Comparison, compare
 from snaplight.cli.devices import device_record
-from snaplight.cli.inputs import random_array
-from snaplight.cli.job import Job
 from snaplight.cli.outputs import check_destination, save_arrays
 from snaplight.cli.printing import complain, counted, printable, show, show_json
 from snaplight.cli.progress import progress
 from snaplight.cli.reference import load_onnxruntime, reference_outputs, tolerance
+from snaplight.cli.saved_job import open_job
 from snaplight.cli.steps import output_steps
 from snaplight.cli.summary import estimate_note, heading, model_record, port_line
 from snaplight.errors import InputError
 from snaplight.graph.reports import kernel_table
-from snaplight.model import Model
+from snaplight.runtime.inputs import random_array
 from snaplight.runtime.checks import check_plan
 from snaplight.runtime.devices import Device
 from snaplight.runtime.hexagon import emulator
 from snaplight.runtime.runners import device_of
-from snaplight.targets import is_hexagon
+
+if TYPE_CHECKING:  # a saved plan runs without TVM
+    from snaplight.cli.summary import Model
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def main(args: Namespace) -> int:
 
 
 def _execute(args: Namespace) -> Outcome:
-    job = Job(args)
-    device = _device(args, job)
+    job = open_job(args)
+    device = _device(args, job.on_hexagon)
     if args.output is not None:
         check_destination(args.output, job.output_names, job.files())
     if args.check:
@@ -70,8 +71,9 @@ def _execute(args: Namespace) -> Outcome:
         microseconds = model.profile(inputs, args.repeat, args.device) if args.repeat else None
     if args.output is not None:
         save_arrays(args.output, dict(zip(job.output_names, outputs, strict=True)))
-    allowed, comparisons = tolerance(job.proto, args.dtype, args.accumulate), {}
-    if args.check:
+    allowed, comparisons = 0.0, {}
+    if args.check and job.proto:
+        allowed = tolerance(job.proto, args.dtype, args.accumulate)
         triples = zip(job.output_names, outputs, reference_outputs(args.model, inputs), strict=True)
         steps = output_steps(job.proto)
         comparisons = {
@@ -80,8 +82,8 @@ def _execute(args: Namespace) -> Outcome:
     return Outcome(model, device, job.input_files, microseconds, comparisons, allowed)
 
 
-def _device(args: Namespace, job: Job) -> Device | None:
-    if not is_hexagon(job.target):
+def _device(args: Namespace, on_hexagon: bool) -> Device | None:
+    if not on_hexagon:
         return device_of(args.device)
     if args.repeat:
         raise InputError("--repeat times kernels, and the Hexagon emulator has no clock")

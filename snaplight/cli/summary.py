@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaplight.cli.printing import counted, printable
-from snaplight.model import Model
 from snaplight.runtime.plan import Port
+
+if TYPE_CHECKING:  # a saved plan runs without TVM
+    from snaplight import model, saved
+
+    Model = model.Model | saved.SavedModel
 
 
 def heading(args: Namespace, model: Model) -> str:

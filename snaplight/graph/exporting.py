@@ -1,4 +1,4 @@
-"""Builds the shared object that TVM's Hexagon runtime loads."""
+"""Builds the shared object that TVM's runtime loads, on a DSP or beside an OpenCL device."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from snaplight import targets
-from snaplight.errors import TargetError
 from snaplight.graph.compiling import reporting_failures
+from snaplight.graph.hosts import is_android
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import pipeline_for, rules_for
+from snaplight.graph.quiet import without_scope_warnings
 from snaplight.graph.sources import PrimFuncSource, Shapes, Source, with_values
+from snaplight.graph.vm_storage import check_storage
 from snaplight.runtime.hexagon.library import link_library
 from snaplight.runtime.hexagon.tools import find_zig
+from snaplight.runtime.host_library import link_host_library
 from snaplight.tir_pipeline import TIR_PIPELINE
 
 
 def check_exportable(target: Target) -> None:
     """Refuses now what would fail after a long compile."""
-    if not targets.is_hexagon(target):
-        raise TargetError("only a Hexagon model can be exported: for an Adreno, use tvm.compile")
-    find_zig()
+    find_zig("hexagon" if targets.is_hexagon(target) else "android")
 
 
-def library_of(source: Source, shapes: Shapes, target: Target, options: Options) -> bytes:
+def library_of(source: Source, shapes: Shapes, target: Target, options: Options, name: str) -> bytes:
     """The kernels, and for a graph the Relax executable with its weights."""
     check_exportable(target)
     with reporting_failures():
@@ -37,12 +38,15 @@ def library_of(source: Source, shapes: Shapes, target: Target, options: Options)
                 mod = dlight.ApplyDefaultSchedule(*rules_for(target, options))(tvm.IRModule({"main": func}))
             built = tvm.compile(mod, target, tir_pipeline=TIR_PIPELINE)
         else:
-            graph = pipeline_for(target, options)
-            built = tvm.compile(
-                source.with_shapes(shapes), target, relax_pipeline=graph, tir_pipeline=TIR_PIPELINE
-            )
-        return built.mod.export_library("unused", fcompile=_link)
+            mod = pipeline_for(target, options)(source.with_shapes(shapes))
+            check_storage(mod, target)
+            built = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
+        with without_scope_warnings():
+            return built.mod.export_library(name, fcompile=_link, target=target)
 
 
-def _link(_name: str, objects: Sequence[str]) -> bytes:
-    return link_library([Path(one).read_bytes() for one in objects])
+def _link(name: str, paths: Sequence[str], target: Target) -> bytes:
+    objects = [Path(one).read_bytes() for one in paths]
+    if targets.is_hexagon(target):
+        return link_library(objects)
+    return link_host_library(objects, name, is_android(target))

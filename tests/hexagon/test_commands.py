@@ -63,7 +63,7 @@ def test_compile_writes_a_library(cli, tmp_path):
         (["compile"], "required: -o"),
         (["compile", "-o", "net.onnx"], "would overwrite"),
         (["compile", "-o", "missing/net.so"], "cannot write"),
-        (["compile", "-o", "net.so", "--target", "adreno-740"], "only a Hexagon model"),
+        (["compile", "-o", "net.so", "--host", "android"], "takes no host"),
     ],
 )
 def test_bad_options_get_one_line(cli, words, cause):

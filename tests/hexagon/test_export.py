@@ -73,9 +73,9 @@ def test_a_function_is_exported_as_main(tmp_path):
     assert elf.symbols((tmp_path / "f.so").read_bytes())["__tvm_ffi_main"]
 
 
-def test_an_adreno_model_is_not_exported(tmp_path):
-    with pytest.raises(sl.TargetError, match="only a Hexagon model"):
-        sl.compile(increment()).export(tmp_path / "f.so")
+def test_a_dsp_library_takes_no_host(tmp_path):
+    with pytest.raises(sl.InputError, match="takes no host"):
+        sl.compile(increment(), "hexagon-v68").export(tmp_path / "f.so", host="android")
     assert not list(tmp_path.iterdir())
 
 

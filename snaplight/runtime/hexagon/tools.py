@@ -19,11 +19,11 @@ def find_qemu() -> str:
     raise DeviceError("running Hexagon code needs qemu-hexagon: install it with `apt install qemu-user`")
 
 
-def find_zig() -> str:
+def find_zig(extra: str = "hexagon") -> str:
     spec = importlib.util.find_spec("ziglang")
     if spec and spec.origin and (found := shutil.which("zig", path=Path(spec.origin).parent)):
         return found
-    raise DeviceError("linking Hexagon code needs zig: install it with `pip install 'snaplight[hexagon]'`")
+    raise DeviceError(f"linking needs zig: install it with `pip install 'snaplight[{extra}]'`")
 
 
 def link(objects: Sequence[bytes], command: Sequence[str | Path]) -> bytes:

@@ -1,0 +1,113 @@
+"""`snaplight.load`: a model that was saved as a launch plan, and runs without TVM."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from snaplight.errors import InputError, ModelError
+from snaplight.graph.reports import KernelReport, kernel_table, packet_table
+from snaplight.runtime.hexagon.emulator import Emulator
+from snaplight.runtime.inputs import ordered_inputs
+from snaplight.runtime.plan import Launch, LaunchPlan
+from snaplight.runtime.plan_file import read_plan
+from snaplight.runtime.replay import Progress
+from snaplight.runtime.runners import Runner, open_runner
+from snaplight.targets import Hexagon, chip_of, hexagon_of, is_hexagon
+
+if TYPE_CHECKING:
+    from tvm.target import Target
+
+    from snaplight.graph.options import Options
+
+
+def plan_notes(target: Target, options: Options, kernels: Sequence[KernelReport]) -> dict[str, Any]:
+    """What `load` reads beside the plan."""
+    dsp = hexagon_of(target) if is_hexagon(target) else None
+    return {
+        "target": f"hexagon-v{dsp.version}" if dsp else f"adreno-{chip_of(target).model}",
+        "dtype": options.dtype,
+        "accumulate": options.accumulate,
+        "hexagon": dsp and {"version": dsp.version, "vtcm_bytes": dsp.vtcm_bytes, "threads": dsp.threads},
+        "kernels": [asdict(one) for one in kernels],
+    }
+
+
+def load(
+    path: str | os.PathLike[str], device: str | None = None, *, progress: Progress | None = None
+) -> SavedModel:
+    """Open what `model.export("net.plan")` wrote. `progress` is called with (built, total) kernels."""
+    saved = read_plan(path)
+    try:
+        return SavedModel(saved.plan, saved.notes, device, progress)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ModelError(f"{path} has damaged notes: compile it again") from error
+
+
+class SavedModel:
+    """`plan`, `kernels`, `run`, `profile` and `report` are those of the model that was saved."""
+
+    def __init__(
+        self, plan: LaunchPlan, notes: Mapping[str, Any], device: str | None, progress: Progress | None
+    ) -> None:
+        self.plan, self.device, self.progress = plan, device, progress
+        self.target_name: str = notes.get("target", "an unnamed target")
+        self.dtype: str | None = notes.get("dtype")
+        self.accumulate: str = notes.get("accumulate", "float32")
+        self.hexagon = Hexagon(**notes["hexagon"]) if notes.get("hexagon") else None
+        noted = zip(plan.launches, notes.get("kernels") or [{}] * len(plan.launches), strict=True)
+        self.kernels = tuple(_report(plan, launch, note) for launch, note in noted)
+        self._runners: dict[str | None, Runner | Emulator] = {}
+
+    def run(self, inputs: Mapping[str, ArrayLike], device: str | None = None) -> list[np.ndarray]:
+        arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
+        if not isinstance(runner, Emulator):
+            return runner.run(arrays)
+        result = runner.run(arrays)
+        counted = zip(self.kernels, result.packets, strict=True)
+        self.kernels = tuple(replace(one, packets=count) for one, count in counted)
+        return result.outputs
+
+    def profile(
+        self, inputs: Mapping[str, ArrayLike], repeat: int = 10, device: str | None = None
+    ) -> list[float]:
+        arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
+        if isinstance(runner, Emulator):
+            raise InputError("the Hexagon emulator has no clock: a run counts each kernel's packets instead")
+        return runner.profile(arrays, repeat)
+
+    def report(self) -> str:
+        return (packet_table if self.hexagon else kernel_table)(self.kernels)
+
+    def _runner(self, device: str | None) -> Runner | Emulator:
+        if device not in self._runners:
+            self._runners[device] = (
+                Emulator(self.plan, self.hexagon, device)
+                if self.hexagon
+                else open_runner(self.plan, device, progress=self.progress)
+            )
+        return self._runners[device]
+
+
+def _report(plan: LaunchPlan, launch: Launch, note: Mapping[str, Any]) -> KernelReport:
+    """Another release may have noted more fields, or fewer."""
+    blank = KernelReport(
+        name=plan.kernels[launch.kernel].name,
+        rule="",
+        plan="",
+        storage="",
+        image="",
+        storage_reason="",
+        declined={},
+        global_size=launch.global_size,
+        local_size=launch.local_size,
+        estimated_microseconds=None,
+        converts=False,
+    )
+    names = {one.name for one in fields(blank)} - {"global_size", "local_size"}
+    return replace(blank, **{name: value for name, value in note.items() if name in names})
