@@ -89,3 +89,39 @@ def test_a_missing_wait_gives_a_wrong_result(monkeypatch, rule):
 def test_tiles_stay_in_ddr_where_a_copy_cannot_pay(tiles, readers, packets, reason):
     staging = plan_staging(HEXAGONS["hexagon-v68"], 1024, tiles, readers, packets)
     assert not staging.in_vtcm and reason in str(staging)
+
+
+def requantised(sums, bias):
+    return te.compute(
+        sums.shape, lambda *at: tirx.max(tirx.min((sums[at] + bias[at[-1]]) >> 11, 127), -128).astype("int8")
+    )
+
+
+def centred(tensor, zero):
+    return te.compute(tensor.shape, lambda *at: tensor[at].astype("int32") - zero)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(256, 256, 256), (261, 250, 333)])
+def test_integer_weights_are_staged_at_little_cost(m, k, n):
+    arrays = a, b, bias = (
+        integers((m, k), "uint8"),
+        integers((k, n), "int8"),
+        integers((n,), "int16").astype("int32"),
+    )
+    func = floats.function(
+        lambda a, b, c: requantised(topi.nn.matmul(centred(a, 3), centred(b, -2)), c), *arrays
+    )
+    needed = decide(func, sl.hexagon_rules(), sl.target("hexagon-v68")).plan.staging.vtcm_bytes
+    staged, direct = (run(func, *arrays, target=small(needed - less)) for less in (0, 1))
+    expected = np.clip((a.astype("int32") - 3) @ (b.astype("int32") + 2) + bias >> 11, -128, 127)
+    for ran in (staged, direct):
+        np.testing.assert_array_equal(ran.output, expected)
+    assert "dma_wait" in staged.assembly and "dma_" not in direct.assembly
+    assert staged.packets <= 1.03 * direct.packets
+
+
+def test_an_integer_pointwise_conv_is_staged():
+    arrays = x, w = integers((1, 17, 17, 256), "uint8"), integers((1, 1, 256, 384), "int8")
+    ran = run(floats.function(lambda x, w: topi.nn.conv2d_nhwc(x, w, 1, 0, 1, "int32"), x, w), *arrays)
+    np.testing.assert_array_equal(ran.output, x.astype("int32") @ w[0, 0].astype("int32"))
+    assert "dma_wait" in ran.assembly

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snaplight.analysis.expressions import Buffer, dtype_of
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.windows import BYTES, IntegerProduct
 from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.operands import Operands
+from snaplight.schedule_rules.hexagon.hvx.panels import plan_panels
 from snaplight.schedule_rules.hexagon.hvx.program import Program
+from snaplight.schedule_rules.hexagon.vtcm import Staging
+from snaplight.targets import Hexagon
 
 VECTOR_REGISTERS = 32  # Hexagon V66 HVX Programmer's Reference Manual
 SPARE_REGISTERS = 2  # for loads that are ahead of their use
@@ -22,6 +25,7 @@ LOOP_PACKETS = 5  # to enter an inner loop
 TILE_PACKETS = 20  # to find a tile
 STORE_PACKETS = 9  # to requantise and store up to four accumulators
 MASK_PACKETS = 4  # more where that store is partial
+IN_DDR = Staging(0, "not planned")
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,11 @@ class ProductPlan:
     vectors: int  # of 32 lanes, in a tile
     rows: int  # of the other factor, in a tile
     packets: int  # an estimate
+    staging: Staging = IN_DDR  # of the vectors
     microseconds: None = None
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows x {self.vectors * WORDS} lanes, vectors in {self.staging}"
 
 
 def plan_product(product: IntegerProduct, constants: Collection[Buffer] = ()) -> list[ProductPlan]:
@@ -44,6 +52,14 @@ def plan_product(product: IntegerProduct, constants: Collection[Buffer] = ()) ->
             packets = (fixed + _packets(operands, vectors, rows)) * volume(product.shared)
             plans.append(ProductPlan(in_vectors, vectors, rows, round(packets)))
     return sorted(plans, key=lambda plan: plan.packets)
+
+
+def with_staging(product: IntegerProduct, plans: list[ProductPlan], chip: Hexagon) -> list[ProductPlan]:
+    operands = [Operands(Program(), product, in_vectors, {}) for in_vectors in (0, 1)]
+    return [
+        replace(one, staging=plan_panels(operands[one.in_vectors], one.vectors, one.rows, chip))
+        for one in plans
+    ]
 
 
 def tiled_row(operands: Operands) -> Axis:

@@ -22,6 +22,7 @@ from snaplight.schedule_rules.hexagon.hvx.folds import Folding
 from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.maps import Map, value_at
 from snaplight.schedule_rules.hexagon.hvx.operands import Operands
+from snaplight.schedule_rules.hexagon.hvx.panels import staged_panels
 from snaplight.schedule_rules.hexagon.hvx.planes import padding_byte
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.integer_plan import (
@@ -29,8 +30,9 @@ from snaplight.schedule_rules.hexagon.integer_plan import (
     ProductPlan,
     plan_product,
     tiled_row,
+    with_staging,
 )
-from snaplight.targets import Hexagon
+from snaplight.targets import Hexagon, hexagon_of
 
 LONGEST_UNROLLED = 8  # steps; an innermost loop that is no longer is written out
 Place = tuple[Point, int]  # an accumulator's row, and the number of its vector in the tile
@@ -50,7 +52,7 @@ class Product(HexagonRule[IntegerProduct, ProductPlan]):
         return product
 
     def plan(self, matched: IntegerProduct, target: Target) -> Sequence[ProductPlan]:
-        return plan_product(matched)
+        return with_staging(matched, plan_product(matched), hexagon_of(target))
 
     def schedule(self, matched: IntegerProduct, plan: ProductPlan) -> s_tir.Schedule:
         program = Program()
@@ -73,12 +75,27 @@ class _Tiles:
         self._start = self._zero_point_terms(operands.epilogue.bias)
 
     def emit(self) -> None:
+        program, planes, width = self.program, self.operands.planes, self.plan.vectors * WORDS
+        if not self.plan.staging.in_vtcm:
+            for rows, work in self._row_tiles(planes.vectors):
+                for lane, count in program.chunks(planes.pixels, width, work):
+                    self._tile(rows, lane, count)
+            return
+        with staged_panels(program, self.operands, self.plan.vectors) as (lane, panel):
+            for rows, _ in self._row_tiles(self.plan.vectors):
+                self._tile(rows, lane, width, panel)
+        if left := planes.pixels % width:
+            for rows, _ in self._row_tiles(math.ceil(left / WORDS)):
+                self._tile(rows, planes.pixels - left, left)
+
+    def _row_tiles(self, vectors: int) -> Iterator[tuple[list[Point], float]]:
+        """A loop over the tiles of rows, and its packets for so many vectors."""
         program, operands, plan = self.program, self.operands, self.plan
         row, size = tiled_row(operands), plan.rows // (WORD_BYTES if operands.quad else 1)
         tile = Axis.new("tile", math.ceil(row.extent / size))
         outer = [axis for axis in operands.rows if axis is not row and axis is not operands.quad]
-        work = volume(operands.rows + operands.steps) * operands.planes.vectors / PRODUCTS_A_PACKET
-        self._is_wide = volume([*outer, tile]) < min(operands.planes.vectors // plan.vectors, Hexagon.threads)
+        work = volume(operands.rows + operands.steps) * vectors / PRODUCTS_A_PACKET
+        self._is_wide = volume([*outer, tile]) < min(vectors // plan.vectors, Hexagon.threads)
         with program.nest([*outer, tile], 0 if self._is_wide else work) as point:
             # A last tile that overhangs moves inwards, and stores some results a second time.
             first = (
@@ -87,10 +104,9 @@ class _Tiles:
             rows = [{**point, row: first + n} for n in range(size)]
             if operands.quad:
                 rows = [{**one, operands.quad: n} for one in rows for n in range(WORD_BYTES)]
-            for lane, count in program.chunks(operands.planes.pixels, plan.vectors * WORDS, work):
-                self._tile(rows, lane, count)
+            yield rows, work
 
-    def _tile(self, rows: list[Point], lane: Offset, count: int) -> None:
+    def _tile(self, rows: list[Point], lane: Offset, count: int, panel: Access | None = None) -> None:
         program, operands, vectors = self.program, self.operands, range(math.ceil(count / WORDS))
         # So does a last vector, which then needs no test in the inner loop.
         overhang = (
@@ -102,7 +118,10 @@ class _Tiles:
             for row in rows
         ]
         for step in self._steps():
-            loaded = [operands.load(step, start, operands.planes.pixels) for start in starts]
+            if panel:
+                loaded = [program.load(panel.buffer, panel.at(step) + n * hvx.VECTOR_BYTES) for n in vectors]
+            else:
+                loaded = [operands.load(step, start, operands.planes.pixels) for start in starts]
             for row, own in zip(rows, totals, strict=True):
                 word = program.word(operands.scalars.buffer, operands.scalars.at({**row, **step}))
                 for total, vector in zip(own, loaded, strict=True):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from snaplight.analysis.expressions import Buffer
+from snaplight.analysis.expressions import Buffer, Var, index, load, shape_of
+from snaplight.analysis.parsing import statements
 from snaplight.hexagon.allocation import VTCM
 from snaplight.targets import Hexagon
 
@@ -52,8 +54,33 @@ def stage_in_vtcm(sch: s_tir.Schedule, block: SBlockRV | str, buffer: Buffer, lo
     position = next(n for n, read in enumerate(sch.get(block).reads) if read.source.same_as(buffer))
     copy = sch.cache_read(block, position, VTCM)
     sch.compute_at(copy, loop)
-    body = sch.get(loop).body
-    assert isinstance(body, tirx.SeqStmt)
-    sch.annotate(loop, "software_pipeline_stage", [0] + [1] * (len(body.seq) - 1))
-    sch.annotate(loop, "software_pipeline_order", list(range(len(body.seq))))
-    sch.annotate(loop, "software_pipeline_async_stages", [0])
+    for key, value in _pipeline(len(statements(sch.get(loop).body)) - 1).items():
+        sch.annotate(loop, key, value)
+
+
+def staged_loop(number: Var, count: int, source: Buffer, tile: Buffer, body: tirx.Stmt) -> tirx.Stmt:
+    """The same for a loop that is written out: `body` finds tile `number` of the flat `source` in `tile`."""
+    (size,), at, serial = shape_of(tile), tirx.Var("at", "int32"), tirx.ForKind.SERIAL
+    store = tirx.BufferStore(tile, load(source, [number * size + at]), [at])
+    part = [tirx.BufferRegion(source, [ir.Range.from_min_extent(number * size, index(size))])]
+    whole = [tirx.BufferRegion(tile, [ir.Range(index(size))])]
+    fetch = _block("fetch", part, whole, tirx.For(at, index(0), index(size), serial, store))
+    # The pipeline takes a block that is a sequence for several stages, so `body` gets a second one.
+    use = _block("use", whole, [], _block("work", whole, [], body))
+    turn = _block("turn", part, [], tirx.SeqStmt([fetch, use]), [tile])
+    return tirx.For(number, index(0), index(count), serial, turn, annotations=_pipeline(1))
+
+
+def _block(name: str, reads: list, writes: list, body: tirx.Stmt, owns: Sequence[Buffer] = ()) -> tirx.Stmt:
+    return s_tir.SBlockRealize(
+        [], True, s_tir.SBlock([], reads, writes, name, body, alloc_buffers=list(owns))
+    )
+
+
+def _pipeline(consumers: int) -> dict[str, list[int]]:
+    """The first statement is asynchronous, and runs one turn ahead of the others."""
+    return {
+        "software_pipeline_stage": [0] + [1] * consumers,
+        "software_pipeline_order": list(range(1 + consumers)),
+        "software_pipeline_async_stages": [0],
+    }

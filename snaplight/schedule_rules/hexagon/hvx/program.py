@@ -12,8 +12,10 @@ from tvm.sym import Analyzer
 from snaplight.analysis.expressions import Buffer, Expr, dtype_of, index, load, new_buffer, shape_of
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.strides import Access, Offset, dense
+from snaplight.hexagon.allocation import VTCM
 from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, Vector
+from snaplight.schedule_rules.hexagon.vtcm import staged_loop
 from snaplight.targets import Hexagon
 
 # Packets. Below this a loop stays on one thread, since starting the others takes some hundreds.
@@ -88,6 +90,16 @@ class Program:
             axes = [first, *(axis for axis in axes if axis is not first)]
         with contextlib.ExitStack() as stack:
             yield {axis: stack.enter_context(self.loop(axis.extent, work)) for axis in axes}
+
+    @contextlib.contextmanager
+    def staged(self, source: Buffer, count: int, size: int) -> Iterator[tuple[Offset, Buffer]]:
+        """A serial loop over `count` tiles of `size` elements: each one's number, and its copy in VTCM."""
+        number, tile = tirx.Var("tile", "int32"), new_buffer("staged", [size], dtype_of(source), VTCM)
+        self._ranges.bind(number, ir.Range(index(0), index(count)))
+        self._scopes.append([])
+        yield number, tile
+        body = tirx.stmt_seq(*self._scopes.pop())
+        self.add(staged_loop(number, count, source, tile, body))
 
     @property
     def depth(self) -> int:
