@@ -19,6 +19,7 @@ from typing import IO, cast
 import pyopencl as cl
 
 from snaplight.errors import DeviceError
+from snaplight.runtime.adb.building import cache_folder
 from snaplight.runtime.adb.client import Phone, last_line
 from snaplight.runtime.backend import DriverError
 
@@ -150,7 +151,10 @@ class Session:
         if status == _NO_MEMORY:
             return DeviceError(f"{phone} is out of memory: close its apps, or try --dtype float16")
         if status in _CANNOT_EXECUTE:
-            return DeviceError(f"{phone} cannot start the runner ({last_line(log)}): clear both caches")
+            return DeviceError(
+                f"{phone} cannot start the runner ({last_line(log)}): "
+                f"delete the runner-* files there and in {cache_folder()}, to have them built again"
+            )
         if status == _SIGNALLED + signal.SIGALRM:
             return DeviceError(
                 f"{phone} took over {self.timeout:g} s for one step and was stopped: allow a longer time-out"
