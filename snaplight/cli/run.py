@@ -17,10 +17,10 @@ from snaplight.cli.steps import output_steps
 from snaplight.cli.summary import estimate_note, heading, model_record, port_line
 from snaplight.errors import InputError
 from snaplight.graph.reports import kernel_table
-from snaplight.runtime.inputs import random_array
 from snaplight.runtime.checks import check_plan
 from snaplight.runtime.devices import Device
 from snaplight.runtime.hexagon import emulator
+from snaplight.runtime.inputs import random_array
 from snaplight.runtime.runners import device_of
 
 if TYPE_CHECKING:  # a saved plan runs without TVM

@@ -21,7 +21,7 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.reads import reads_of
 from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
-from snaplight.graph.launches import PlanBuilder, Progress, call_main
+from snaplight.graph.launches import Call, PlanBuilder, Progress, call_main
 from snaplight.graph.onnx_graph import first_line
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for, to_kernels
@@ -39,6 +39,7 @@ from snaplight.texture.storage import Tensor, choose_storage
 class Compiled:
     plan: LaunchPlan
     kernels: tuple[KernelReport, ...]  # one for each launch
+    calls: tuple[Call, ...] = ()  # for the tuner
 
 
 def compile_source(
@@ -57,7 +58,7 @@ def compile_source(
             plan = builder.finish(
                 list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
             )
-    return Compiled(plan, tuple(builder.reports))
+    return Compiled(plan, tuple(builder.reports), tuple(builder.calls))
 
 
 @contextmanager

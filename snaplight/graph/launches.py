@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,19 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     memory: int
+    constant: np.ndarray | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What it takes to build one call again, with another plan."""
+
+    name: str
+    func: tirx.PrimFunc  # not yet scheduled
+    rule: str
+    constants: tuple[np.ndarray | None, ...]  # for each tensor that it takes
+    flat: bool
+    has_stand_in: bool  # the emulator runs other code than the chip would
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,10 @@ class PlanBuilder:
         self._kernels: list[plan.Kernel] = []
         self._launches: list[plan.Launch] = []
         self.reports: list[KernelReport] = []
+        self.calls: list[Call] = []
 
     def tensor(self, shape: Sequence[int], dtype: str, constant: np.ndarray | None = None) -> Tensor:
-        tensor = Tensor(tuple(shape), dtype, len(self._memories))
+        tensor = Tensor(tuple(shape), dtype, len(self._memories), constant)
         self._memories.append(plan.Buffer(plan.Port("", tensor.shape, dtype, tensor.memory).nbytes))
         if constant is not None:
             self._constants[tensor.memory] = constant
@@ -91,6 +105,10 @@ class PlanBuilder:
                 replace(launch, kernel=callee.first_kernel + launch.kernel, arguments=moved)
             )
             self.reports.append(_report(callee, launch))
+        if (source := callee.decision.source) is not None:
+            constants = tuple(one.constant for one in arguments if isinstance(one, Tensor))
+            has_stand_in = any(getattr(kernel, "stand_in", "") for kernel in callee.lowered.kernels)
+            self.calls.append(Call(name, source, callee.decision.rule, constants, self._flat, has_stand_in))
 
     def finish(
         self, inputs: Sequence[tuple[str, Tensor]], outputs: Sequence[tuple[str, Tensor]]
@@ -145,6 +163,8 @@ def _report(callee: _Callee, launch: plan.Launch) -> KernelReport:
         estimated_microseconds=decision.plan.microseconds if decision.plan else None,
         converts=bool(func.attrs.get(CONVERTS)),
         stand_in=kernel.stand_in if isinstance(kernel, plan.HexagonKernel) else "",
+        tuned=decision.tuned,
+        plan_reason=decision.plan_reason,
     )
 
 
@@ -203,7 +223,7 @@ def _new_tensor(builder: PlanBuilder, ty: relax.TensorType, name: str) -> Tensor
 
 def _leaves(value: object) -> list[Tensor]:
     if isinstance(value, tuple):
-        return [leaf for field in value for leaf in _leaves(field)]
+        return [leaf for part in value for leaf in _leaves(part)]
     if not isinstance(value, Tensor):
         raise ModelError("the model returns something other than tensors")
     return [value]

@@ -18,18 +18,23 @@ from snaplight.graph.half_factors import halve_factors
 from snaplight.graph.kernels import form_kernels
 from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
+from snaplight.records import AnyRecords
 from snaplight.schedule_rules import adreno_rules, hexagon_rules
 from snaplight.schedule_rules.base import Rule
 from snaplight.texture.scopes import is_texture
 
 
-def relax_pipeline(target: str | Target, dtype: str | None = None, accumulate: str = "float32") -> Pass:
-    """The `relax_pipeline` for `tvm.compile`. `dtype` and `accumulate` are as for `snaplight.compile`."""
-    return pipeline_for(targets.target(target), Options(dtype, accumulate))
+def relax_pipeline(
+    target: str | Target, dtype: str | None = None, accumulate: str = "float32", records: AnyRecords = None
+) -> Pass:
+    """The `relax_pipeline` for `tvm.compile`. The options are as for `snaplight.compile`."""
+    return pipeline_for(targets.target(target), Options.of(dtype, accumulate, records=records))
 
 
 def rules_for(target: Target, options: Options) -> Sequence[Rule]:
-    return hexagon_rules() if targets.is_hexagon(target) else adreno_rules(options.accumulate)
+    if targets.is_hexagon(target):
+        return hexagon_rules(options.records)
+    return adreno_rules(options.accumulate, options.records)
 
 
 def pipeline_for(target: Target, options: Options) -> Pass:

@@ -26,6 +26,8 @@ class KernelReport:
     converts: bool  # it only changes the layout of a model input or output
     packets: int | None = None  # on Hexagon, as the emulator counted them in the last run, over all threads
     stand_in: str = ""  # on Hexagon, which other build the emulator runs and counts instead, and why
+    tuned: bool = False  # a record chose the plan, and it is not the default one
+    plan_reason: str = ""  # what the records say of it, if any were given
 
 
 def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | None = None) -> str:
@@ -38,7 +40,7 @@ def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | No
         "rule": [one.rule for one in reports],
         "storage": [one.storage.removeprefix("global.") for one in reports],
         "image": [one.image for one in reports],
-        "plan": [one.plan.replace("sum split", "split").removesuffix(" ways") for one in reports],
+        "plan": [_plan(one).replace("sum split", "split").replace(" ways", "") for one in reports],
         "group": ["x".join(str(size) for size in one.local_size if size > 1) or "1" for one in reports],
         cost: ["" if time is None else f"{time:.0f}" for time in times],
     }
@@ -59,7 +61,7 @@ def packet_table(reports: Sequence[KernelReport]) -> str:
         "#": [str(number) for number in range(1, len(reports) + 1)],
         "kernel": [one.name for one in reports],
         "rule": [one.rule for one in reports],
-        "plan": [one.plan for one in reports],
+        "plan": [_plan(one) for one in reports],
     }
     notes = [
         f"{mark} In the emulator: {text}. The chip's own code was only compiled."
@@ -74,13 +76,18 @@ def packet_table(reports: Sequence[KernelReport]) -> str:
     return "\n\n".join(filter(None, [table(columns, numbers={"#", "packets"}), "\n".join(notes)]))
 
 
+def _plan(report: KernelReport) -> str:
+    return f"{report.plan}, tuned" if report.tuned else report.plan
+
+
 def kernel_reasons(reports: Sequence[KernelReport]) -> str:
     """Why each kernel has its storage and its rule. Kernels with the same reasons share an entry."""
     entries: dict[tuple[str, ...], list[str]] = {}
     for one in {report.name: report for report in reports}.values():
         declined = (f"  not the {rule} rule: {reason}" for rule, reason in one.declined.items())
         stored = [f"  stored in {one.storage}: {one.storage_reason}"] if one.storage_reason else []
-        if reasons := (*stored, *declined):
+        recorded = [f"  {one.plan_reason}"] if one.plan_reason else []
+        if reasons := (*stored, *declined, *recorded):
             entries.setdefault(reasons, []).append(one.name)
     lines = []
     for reasons, names in entries.items():

@@ -30,6 +30,16 @@ def checked_inputs(ports: Sequence[Port], given: Sequence[ArrayLike]) -> list[np
     return [_conform(port, value) for port, value in zip(ports, given, strict=True)]
 
 
+def random_array(port: Port, seed: int) -> np.ndarray:
+    random, dtype = np.random.default_rng(seed), np.dtype(port.dtype)
+    if dtype.kind not in "biu":
+        return random.standard_normal(port.shape, np.float32).astype(dtype, copy=False)
+    if dtype.name in ("int8", "uint8"):  # pixels, or quantised values
+        return random.integers(0, 256, port.shape, np.uint8).view(dtype)
+    # Wider integers are mostly indices and masks, and these values suit both.
+    return random.integers(0, 2, port.shape, np.uint8).astype(dtype)
+
+
 def _conform(port: Port, value: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(value)

@@ -14,6 +14,8 @@ from tvm.target import Target
 from snaplight.analysis.expressions import find
 from snaplight.analysis.parsing import statements, uses_threads
 from snaplight.analysis.stages import Declined
+from snaplight.records import AnyRecords, Data, Records, canonical, records_of, winner
+from snaplight.schedule_rules.recorded import dtypes_of, interface_of, name_of, steering
 
 TUNING_SPACE = 64  # how many plans a tunable `apply` schedules
 
@@ -28,8 +30,19 @@ Matched = TypeVar("Matched")
 Chosen = TypeVar("Chosen", bound=Plan)
 
 
+@dataclass(frozen=True)
+class Choice(Generic[Chosen]):
+    plan: Chosen
+    tuned: bool = False
+    reason: str = ""  # what the records say, if there are any
+
+
 class Rule(ScheduleRule, abc.ABC, Generic[Matched, Chosen]):
     name: str
+    # The attributes of a plan that tuning varies. They are written to users' records, so they keep their
+    # names for good. A rule without any is not tuned.
+    knobs: tuple[str, ...] = ()
+    records: Records | None = None
 
     @abc.abstractmethod
     def match(self, func: tirx.PrimFunc) -> Matched:
@@ -43,6 +56,44 @@ class Rule(ScheduleRule, abc.ABC, Generic[Matched, Chosen]):
     def schedule(self, matched: Matched, plan: Chosen) -> s_tir.Schedule:
         """Carry out a plan."""
 
+    def problem(self, func: tirx.PrimFunc, matched: Matched) -> Data:
+        """What a record calls the problem. Kernels that are equal in this are tuned as one."""
+        return interface_of(func)
+
+    def settings(self, plan: Chosen) -> Data:
+        """What a record calls the plan."""
+        return {knob: getattr(plan, knob) for knob in self.knobs}
+
+    def restore(self, matched: Matched, target: Target, settings: Data) -> Chosen | None:
+        """The plan with these settings, if it is valid here."""
+        wanted = canonical(settings)
+        return next(
+            (one for one in self.plan(matched, target) if canonical(self.settings(one)) == wanted), None
+        )
+
+    def key(self, func: tirx.PrimFunc, matched: Matched) -> str:
+        return canonical(self.name, self.problem(func, matched), dtypes_of(func))
+
+    def choose(self, func: tirx.PrimFunc, matched: Matched, target: Target) -> Choice[Chosen]:
+        """The best recorded plan, or else the planner's first."""
+        default = self.plan(matched, target)[0]
+        if self.records is None or not self.knobs:
+            return Choice(default)
+        records = self.records.of(self.key(func, matched))
+        if not (best := winner(own := steering(records, target))):
+            if own or not records:
+                return Choice(default, False, "default plan: it has no record")
+            devices = ", ".join(dict.fromkeys(record.device for record in records))
+            return Choice(
+                default, False, f"default plan: its records are from {devices}, not {name_of(target)}"
+            )
+        plan = self.restore(matched, target, best.plan)
+        if plan is None:
+            return Choice(default, False, "default plan: its record no longer fits this kernel and target")
+        if self.settings(plan) == self.settings(default):
+            return Choice(default, False, f"default plan: none that was tried on {best.device} beat it")
+        return Choice(plan, True, f"tuned on {best.device}: {best.relative:.1%} of the default plan's cost")
+
     def apply(
         self, func: tirx.PrimFunc, target: Target, tunable: bool
     ) -> s_tir.Schedule | list[s_tir.Schedule] | None:
@@ -52,10 +103,20 @@ class Rule(ScheduleRule, abc.ABC, Generic[Matched, Chosen]):
             matched = self.match(func)
         except Declined:
             return None
-        plans = self.plan(matched, target)
         if tunable:
-            return [self.schedule(matched, plan) for plan in plans[:TUNING_SPACE]]
-        return self.schedule(matched, plans[0])
+            return [self.schedule(matched, plan) for plan in self.plan(matched, target)[:TUNING_SPACE]]
+        return self.schedule(matched, self.choose(func, matched, target).plan)
+
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+
+def with_records(rules: list[AnyRule], records: AnyRecords) -> list[AnyRule]:
+    """Reads the file now and once, so that a bad one is refused before anything is compiled."""
+    records = records_of(records)
+    for rule in rules:
+        rule.records = records
+    return rules
 
 
 @dataclass(frozen=True)
@@ -66,6 +127,9 @@ class Decision:
     rule: str
     plan: Plan | None
     declined: dict[str, str]  # the reason of each earlier rule
+    source: tirx.PrimFunc | None = None  # as the rule got it
+    tuned: bool = False
+    plan_reason: str = ""
 
 
 def decide(func: tirx.PrimFunc, rules: Sequence[Rule], target: Target) -> Decision:
@@ -76,8 +140,9 @@ def decide(func: tirx.PrimFunc, rules: Sequence[Rule], target: Target) -> Decisi
         except Declined as reason:
             declined[rule.name] = str(reason)
         else:
-            plan = rule.plan(matched, target)[0]
-            return Decision(rule.schedule(matched, plan).mod["main"], rule.name, plan, declined)
+            choice = rule.choose(func, matched, target)
+            scheduled = rule.schedule(matched, choice.plan).mod["main"]
+            return Decision(scheduled, rule.name, choice.plan, declined, func, choice.tuned, choice.reason)
     return Decision(func, "none", None, declined)
 
 

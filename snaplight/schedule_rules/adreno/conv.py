@@ -10,15 +10,17 @@ from tvm.target import Target
 
 from snaplight.analysis.convolutions import Convolution, Slide, match_convolution
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
-from snaplight.analysis.reductions import match_reduction
+from snaplight.analysis.reductions import LANES, match_reduction
 from snaplight.analysis.stages import Axis, Fold, Stage
 from snaplight.analysis.widths import widen_floats
 from snaplight.errors import InputError
+from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, plan_convolution
+from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, Tile, plan_convolution, valid_plan
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem, Travel
-from snaplight.schedule_rules.adreno.tiles import Tiles, expand, place, read
+from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand, place, read
 from snaplight.targets import Limits, chip_of
+from snaplight.texture.scopes import is_texture
 
 MOST_INTERLEAVED_SLICES = 8
 
@@ -27,6 +29,10 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
     """Register tiles over pixels and output slices, with a tile's input window read once for all taps."""
 
     name = "conv"
+    knobs = (
+        *("rows", "columns", "slices", "step_slices", "step_columns", "step_rows"),  # as in a Tile
+        *("group_tiles", "split", "in_rounds"),  # as in a WorkGroup
+    )
 
     def __init__(self, accumulate: str = "float32") -> None:
         if accumulate not in ("float16", "float32"):
@@ -41,6 +47,39 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
 
     def plan(self, matched: tuple[Convolution, ConvProblem], target: Target) -> Sequence[ConvPlan]:
         return plan_convolution(matched[1], chip_of(target), Limits.of(target))
+
+    def problem(self, func: tirx.PrimFunc, matched: tuple[Convolution, ConvProblem]) -> Data:
+        """In the terms of the layer, so that it outlasts a change in how tensors are laid out."""
+        conv, problem = matched
+        slides = problem.rows, problem.columns
+        textures = sum(is_texture(param.scope()) for param in func.params)
+        return {
+            "batch": problem.batch,
+            "output": [slide.pixels for slide in slides],
+            "out_channels": problem.slices * LANES,
+            "summed_channels": problem.channels * problem.repeats * problem.part,
+            "groups": problem.slices * LANES if conv.is_depthwise else problem.slices // problem.group_slices,
+            "filter": [slide.taps for slide in slides],
+            "stride": [slide.stride for slide in slides],
+            "dilation": [slide.dilation for slide in slides],
+            "fused_filter": [slide.taps for slide in problem.filter],
+            "products": problem.product_dtype,
+            "sums": problem.sum_dtype,
+            "textures": textures,
+            "buffers": len(func.params) - textures,
+        }
+
+    def settings(self, plan: ConvPlan) -> Data:
+        return dict(zip(self.knobs, (*plan.tile, *plan.group), strict=True))
+
+    def restore(
+        self, matched: tuple[Convolution, ConvProblem], target: Target, settings: Data
+    ) -> ConvPlan | None:
+        if set(settings) != set(self.knobs) or not all(isinstance(n, int) for n in settings.values()):
+            return None
+        *sizes, tiles, splits, in_rounds = (int(settings[knob]) for knob in self.knobs)
+        group = WorkGroup(tiles, splits, bool(in_rounds))
+        return valid_plan(matched[1], chip_of(target), Limits.of(target), Tile(*sizes), group)
 
     def schedule(self, matched: tuple[Convolution, ConvProblem], plan: ConvPlan) -> s_tir.Schedule:
         conv = _TiledConv(*matched, plan)

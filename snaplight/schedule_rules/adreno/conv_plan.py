@@ -28,6 +28,7 @@ MOST_REGISTERS = 43  # of 48, leaving the compiler some room
 MOST_HALF_TEXELS = 48  # float16 values can only live in the first 24 registers
 STRIDE_HEADROOM = 6  # of those, since compilers overlap the steps of a strided window
 RANKED = 128  # plans that are kept
+SAME_TILE_PENALTY = 1.04  # on a plan's rank, for each better one with its tile, so that a tuner meets variety
 # Instructions besides the multiplies, as Mesa emits them:
 READ_OPERATIONS = 2.6  # a read and its coordinates
 COLUMN_OPERATIONS = 2  # moving a window's column to the next layer
@@ -77,12 +78,24 @@ def plan_convolution(problem: ConvProblem, chip: Chip, limits: Limits) -> tuple[
     for step in _steps(problem):
         sizes = _tile_sizes(problem, step)
         times = _microseconds(problem, Tile.of(sizes.T[:, :, None], step), every_group, chip, limits)
-        best = np.argsort(times, axis=None, kind="stable")[: min(RANKED, np.isfinite(times).sum())]
-        plans += [
-            ConvPlan(Tile.of(sizes[size].tolist(), step), groups[group], round(float(times[size, group]), 2))
-            for size, group in zip(*np.unravel_index(best, times.shape), strict=True)
-        ]
-    return tuple(sorted(plans, key=lambda plan: plan.microseconds)[:RANKED])
+        ranks = times * SAME_TILE_PENALTY ** np.argsort(np.argsort(times, kind="stable"))
+        best = np.argsort(ranks, axis=None, kind="stable")[: min(RANKED, np.isfinite(times).sum())]
+        for at in zip(*np.unravel_index(best, times.shape), strict=True):
+            plan = ConvPlan(Tile.of(sizes[at[0]].tolist(), step), groups[at[1]], round(float(times[at]), 2))
+            plans.append((round(float(ranks[at]), 2), plan))
+    return tuple(plan for _, plan in sorted(plans, key=lambda ranked: ranked[0])[:RANKED])
+
+
+def valid_plan(
+    problem: ConvProblem, chip: Chip, limits: Limits, tile: Tile, group: WorkGroup
+) -> ConvPlan | None:
+    """The plan with this tile and work-group if the planner allows it, however low it ranks."""
+    if tile.step not in _steps(problem) or group not in _work_groups(problem, limits):
+        return None
+    if list(tile[:3]) not in _tile_sizes(problem, tile.step).tolist():
+        return None
+    time = float(_microseconds(problem, tile, group, chip, limits))
+    return ConvPlan(tile, group, round(time, 2)) if math.isfinite(time) else None
 
 
 def _steps(problem: ConvProblem) -> list[tuple[int, int, int]]:

@@ -14,6 +14,7 @@ from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
 from snaplight.analysis.reductions import FusedReduction, match_reduction
 from snaplight.analysis.stages import Axis, Fold, vars_of, volume
 from snaplight.analysis.widths import widen_floats
+from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.adreno.tiles import START_OPERATIONS, Tiles, WorkGroup, expand, group_sizes
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
@@ -38,6 +39,7 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
     """One output texel a work-item. Where outputs are few, work-items share them through one barrier."""
 
     name = "reduction"
+    knobs = ("group_tiles", "split")
 
     def match(self, func: tirx.PrimFunc) -> FusedReduction:
         return match_reduction(func)
@@ -62,6 +64,9 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         times = estimate_microseconds(chip_of(target), work, grid, matched.dram_bytes)
         order = np.argsort(times, kind="stable")
         return [ReductionPlan(groups[i], int(unrolls[i]), round(float(times[i]), 1)) for i in order]
+
+    def settings(self, plan: ReductionPlan) -> Data:
+        return dict(zip(self.knobs, plan.group[:2], strict=True))
 
     def schedule(self, matched: FusedReduction, plan: ReductionPlan) -> s_tir.Schedule:
         fold, splits, terms = matched.fold, plan.group.splits, volume(matched.fold.axes)

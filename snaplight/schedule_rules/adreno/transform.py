@@ -10,13 +10,13 @@ import numpy as np
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.cost import READS_IN_FLIGHT, WAVE, Grid, Work, estimate_microseconds
+from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
 from snaplight.analysis.expressions import index, substitute
 from snaplight.analysis.reductions import LANES, match_reduction
 from snaplight.analysis.stages import vars_of
 from snaplight.analysis.transforms import Transform, match_transform
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand, place, read
+from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand, group_sizes, place, read
 from snaplight.schedule_rules.adreno.traffic import store_words, traffic_of
 from snaplight.targets import Limits, chip_of
 
@@ -27,6 +27,10 @@ class TransformPlan:
     outputs: int  # texels of one work-item
     microseconds: float
 
+    @property
+    def group_tiles(self) -> int:
+        return self.group.tiles
+
     def __str__(self) -> str:
         return f"{self.outputs} outputs an item"
 
@@ -35,16 +39,21 @@ class TileTransform(AdrenoRule[Transform, TransformPlan]):
     """A work-item reads one tile's inputs once, and computes all its outputs with constant coefficients."""
 
     name = "transform"
+    knobs = ("group_tiles",)
 
     def match(self, func: tirx.PrimFunc) -> Transform:
         return match_transform(match_reduction(func))
 
     def plan(self, matched: Transform, target: Target) -> Sequence[TransformPlan]:
-        reduction, threads = matched.reduction, min(WAVE, Limits.of(target).threads)
+        """One wave a work-group comes first: a tile takes so many registers that larger ones fit badly."""
+        reduction, threads = matched.reduction, np.array(group_sizes(Limits.of(target)))
         tiles = math.prod(-(-axis.extent // matched.tile.get(axis, 1)) for axis in reduction.axes[:-1])
         grid = Grid(-(-tiles // threads), threads, 0)
-        time = estimate_microseconds(chip_of(target), _work(matched), grid, reduction.dram_bytes)
-        return [TransformPlan(WorkGroup(threads, 1), len(matched.matrix), round(float(time), 2))]
+        times = estimate_microseconds(chip_of(target), _work(matched), grid, reduction.dram_bytes)
+        return [
+            TransformPlan(WorkGroup(size, 1), len(matched.matrix), round(time, 2))
+            for size, time in zip(threads.tolist(), times.tolist(), strict=True)
+        ]
 
     def schedule(self, matched: Transform, plan: TransformPlan) -> s_tir.Schedule:
         taps, lane = matched.reduction.fold.axes, matched.reduction.lane

@@ -1,5 +1,7 @@
 """dlight rules for Hexagon DSPs."""
 
+from snaplight.records import AnyRecords
+from snaplight.schedule_rules.base import with_records
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.fallback import Fallback
 from snaplight.schedule_rules.hexagon.float_product import FloatProduct
@@ -8,9 +10,12 @@ from snaplight.schedule_rules.hexagon.integer_product import Product
 from snaplight.schedule_rules.hexagon.integer_window import Window
 
 
-def hexagon_rules() -> list[HexagonRule]:
-    """The rules to pass to `ApplyDefaultSchedule`. The last takes any function, so yours go before it."""
-    return [
+def hexagon_rules(records: AnyRecords = None) -> list[HexagonRule]:
+    """The rules to pass to `ApplyDefaultSchedule`. The last takes any function, so yours go before it.
+
+    `records` is a file from `snaplight tune`, whose best plans replace the default ones.
+    """
+    rules: list[HexagonRule] = [
         FloatProduct(),
         Window(),
         Product(),
@@ -18,3 +23,4 @@ def hexagon_rules() -> list[HexagonRule]:
         Elementwise(),
         Fallback(),
     ]
+    return with_records(rules, records)
