@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import pyopencl as cl
 
 from snaplight.runtime.devices import Device
 from snaplight.runtime.plan import Image, Kernel, Launch, Triple
@@ -38,11 +39,11 @@ class Backend(Protocol):
 
     def kernel(self, program: Handle, name: str) -> Built: ...
 
-    def buffer(self, nbytes: int, flags: int) -> Handle: ...
+    def buffer(self, nbytes: int, flags: cl.mem_flags) -> Handle: ...
 
     def sub_buffer(self, buffer: Handle, offset: int, nbytes: int) -> Handle: ...
 
-    def image(self, image: Image, flags: int, over: Handle = None) -> Handle:
+    def image(self, image: Image, flags: cl.mem_flags, over: Handle = None) -> Handle:
         """`over` is a buffer that holds the rows, `sharing.row_bytes` apart."""
 
     def stage(self, data: np.ndarray, constant: bool) -> Handle:

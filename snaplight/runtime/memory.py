@@ -47,7 +47,7 @@ class Allocation:
         self._region = region_of(memory) if isinstance(memory, Image) else None
 
     @classmethod
-    def new(cls, backend: Backend, memory: Memory, flags: int) -> Allocation:
+    def new(cls, backend: Backend, memory: Memory, flags: cl.mem_flags) -> Allocation:
         if isinstance(memory, Image):
             return cls(backend, backend.image(memory, flags), memory)
         return cls(backend, backend.buffer(max(memory.nbytes, 1), flags), memory)

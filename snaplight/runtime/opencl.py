@@ -49,13 +49,13 @@ class _LocalBackend:
         local_bytes = kernel.get_work_group_info(info.LOCAL_MEM_SIZE, self.device.handle)
         return Built(kernel, name, largest_group, local_bytes, kernel.num_args)
 
-    def buffer(self, nbytes: int, flags: int) -> Handle:
+    def buffer(self, nbytes: int, flags: cl.mem_flags) -> Handle:
         return cl.Buffer(self._context, flags, nbytes)
 
     def sub_buffer(self, buffer: Handle, offset: int, nbytes: int) -> Handle:
         return buffer.get_sub_region(offset, nbytes)
 
-    def image(self, image: Image, flags: int, over: Handle = None) -> Handle:
+    def image(self, image: Image, flags: cl.mem_flags, over: Handle = None) -> Handle:
         texel = cl.ImageFormat(cl.channel_order.RGBA, CHANNEL_TYPES[image.dtype])
         if over is None:
             shape = region_of(image)[: 3 if image.is_array else 2]

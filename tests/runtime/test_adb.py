@@ -160,12 +160,12 @@ def test_a_second_connection_pushes_and_builds_nothing(home, sent):
     before = files(home, "runner-*") | files(home, "cache/*")
     assert {path.name.split("-")[0] for path in before} == {"runner", "program", "constant"}
     disconnect()
-    shutil.rmtree(home / "host", ignore_errors=True)
+    shutil.rmtree(home / "host/snaplight", ignore_errors=True)
     sent.clear()
     (y,) = open_runner(weighted_plan(), "adb").run([])
     np.testing.assert_array_equal(y, 3 * (2 * random((1 << 14,))))
     assert files(home, "runner-*") | files(home, "cache/*") == before
-    assert not sent and not (home / "host").exists()
+    assert not sent and not (home / "host/snaplight").exists()
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:5], lambda data: data[:-1] + bytes([data[-1] ^ 1])])

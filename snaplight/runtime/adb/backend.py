@@ -61,13 +61,13 @@ class AdbBackend:
         facts = self.session.call(Operation.MAKE_KERNEL, slot, program, data=name.encode())
         return Built(slot, name, *struct.unpack("<3Q", facts))
 
-    def buffer(self, nbytes: int, flags: int) -> Slot:
+    def buffer(self, nbytes: int, flags: cl.mem_flags) -> Slot:
         return self._make(Operation.MAKE_BUFFER, flags, nbytes)
 
     def sub_buffer(self, buffer: Slot, offset: int, nbytes: int) -> Slot:
         return self._make(Operation.MAKE_SUB_BUFFER, buffer, offset, nbytes)
 
-    def image(self, image: Image, flags: int, over: Slot | None = None) -> Slot:
+    def image(self, image: Image, flags: cl.mem_flags, over: Slot | None = None) -> Slot:
         kind = cl.mem_object_type.IMAGE2D_ARRAY if image.is_array else cl.mem_object_type.IMAGE2D
         texel = cl.channel_order.RGBA, CHANNEL_TYPES[image.dtype]
         rows = (0, 0) if over is None else (row_bytes(image), over)
@@ -118,7 +118,8 @@ class AdbBackend:
     def _stage_input(self, data: memoryview) -> Slot:
         """Recent ones stay in the runner's memory. They are never written to the phone's storage."""
         key, kept = _key("input", data), self._inputs
-        slot, _ = kept[key] = kept.pop(key, None) or (self._make(Operation.STAGE, data=data), len(data))
+        slot = kept.pop(key)[0] if key in kept else self._make(Operation.STAGE, data=data)
+        kept[key] = slot, len(data)
         while len(kept) > _KEPT_INPUTS or sum(size for _, size in kept.values()) > _KEPT_INPUT_BYTES:
             del kept[next(iter(kept))]
         return slot

@@ -169,7 +169,8 @@ class Session:
 
 
 def status_name(request: Request) -> str:
-    return cl.status_code.to_string(request.status, "error %d")
+    names = (name for name, status in vars(cl.status_code).items() if status == request.status)
+    return next(names, f"error {request.status}")
 
 
 def _take_replies(received: bytearray, unanswered: deque[Request]) -> None:
