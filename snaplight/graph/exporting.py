@@ -16,7 +16,7 @@ from snaplight.graph.options import Options
 from snaplight.graph.pipeline import pipeline_for, rules_for
 from snaplight.graph.quiet import without_scope_warnings
 from snaplight.graph.sources import PrimFuncSource, Shapes, Source, with_values
-from snaplight.graph.vm_storage import check_storage
+from snaplight.graph.vm_storage import check_storage, fit_storage
 from snaplight.runtime.hexagon.library import link_library
 from snaplight.runtime.hexagon.tools import find_zig
 from snaplight.runtime.host_library import link_host_library
@@ -39,7 +39,8 @@ def library_of(source: Source, shapes: Shapes, target: Target, options: Options,
             built = tvm.compile(mod, target, tir_pipeline=TIR_PIPELINE)
         else:
             mod = pipeline_for(target, options)(source.with_shapes(shapes))
-            check_storage(mod, target)
+            if not targets.is_hexagon(target):
+                check_storage(mod := fit_storage(mod, target), target)
             built = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
         with without_scope_warnings():
             return built.mod.export_library(name, fcompile=_link, target=target)

@@ -1,0 +1,195 @@
+"""Libraries for TVM's OpenCL runtime. The wheel lacks that runtime, so they are read and not run."""
+
+import platform
+import re
+import struct
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from tvm import ir, relax, te
+
+import snaplight as sl
+from snaplight.analysis.expressions import is_call, rewrite
+from snaplight.cli import main
+from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes
+from snaplight.runtime.plan import Image
+from tests.support import prim_func, random, relax_module
+
+SHAPE = 1, 8, 6, 64
+WEIGHTS = [random((8, 8, 3, 3), seed=seed) for seed in range(2)]
+
+
+def network():
+    def build(x):
+        for weight in WEIGHTS:
+            x = relax.op.nn.relu(relax.op.nn.conv2d(x, relax.const(weight), padding=1))
+        return x
+
+    return relax_module(build, x=SHAPE)
+
+
+def readelf(path, *options):
+    return subprocess.run(
+        ["readelf", "-W", *options, path], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def symbols(path):
+    """The address and section of each dynamic symbol."""
+    rows = re.findall(r"\d+: (\w+) +\w+ +\w+ +\w+ +\w+ +(\w+) (\w+)", readelf(path, "--dyn-syms"))
+    return {name: (int(address, 16), section) for address, section, name in rows}
+
+
+def embedded_modules(path):
+    """The bytes of each module that TVM's loader finds, by kind."""
+    with path.open("rb") as file:
+        file.seek(symbols(path)["__tvm_ffi__library_bin"][0] + 8)  # the first segment is at address 0
+
+        def sized(unit=1):
+            return file.read(unit * struct.unpack("<Q", file.read(8))[0])
+
+        count, _children = len(sized(8)) // 8 - 1, sized(8)
+        return {kind: sized() for kind in (sized().decode() for _ in range(count)) if kind != "_lib"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return sl.compile(network(), dtype="float16")
+
+
+@pytest.fixture(scope="module")
+def library(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("android") / "libnet.so"
+    model.export(path, host="android")
+    return path
+
+
+@pytest.fixture(scope="module")
+def lowered():
+    return sl.relax_pipeline("adreno-740")(network())
+
+
+def test_android_can_load_it(library):
+    assert re.search(r"Type: +DYN.*Machine: +AArch64", readelf(library, "-h"), re.DOTALL)
+    assert set(re.findall(r"LOAD .* (\w+)$", readelf(library, "-l"), re.MULTILINE)) == {"0x4000"}
+    dynamic = readelf(library, "-d")
+    assert re.findall(r"\[(.*)]", dynamic) == ["libtvm_ffi.so", "libm.so", "libc.so", "libnet.so"]
+    assert "TEXTREL" not in dynamic
+    undefined = {name for name, (_, section) in symbols(library).items() if section == "UND"}
+    assert undefined == {"TVMFFIErrorSetRaisedFromCStrParts"}
+    assert list(library.parent.iterdir()) == [library]
+
+
+def test_it_holds_the_models_kernels_and_weights(model, library):
+    assert {f"__tvm_ffi_{one.name}" for one in model.kernels} <= set(symbols(library))
+    modules = embedded_modules(library)
+    assert set(modules) == {"relax.VMExecutable", "opencl"}
+    kernels = re.findall(r"// Function: (\w+)", modules["opencl"].decode("latin-1"))
+    assert sorted(kernels) == sorted(one.name for one in model.plan.kernels)
+    assert b"image2d_array_t" in modules["opencl"] and b"write_imageh" in modules["opencl"]
+    executable = modules["relax.VMExecutable"]
+    assert all(array.tobytes() in executable for array in model.plan.constants.values())
+    assert b"global.texture-weight" in executable
+    loaded = tvm.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(executable)
+    assert "@main" in loaded["as_text"]()
+
+
+def test_a_function_for_this_machine(tmp_path):
+    x = te.placeholder((5,))
+    sl.compile(prim_func(x, te.compute((5,), lambda i: x[i] + 1))).export(path := tmp_path / "f.so", "native")
+    assert {"x86_64": "X86-64", "aarch64": "AArch64"}[platform.machine()] in readelf(path, "-h")
+    assert "__tvm_ffi_main" in symbols(path) and "NEEDED" not in readelf(path, "-d")
+
+
+def test_the_command_is_quiet_and_takes_the_models_options(tmp_path, capfd):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 8, 6, 6] x) => (float[N, 8, 4, 4] y) { y = Conv(x, w) }"""
+    proto = onnx.parser.parse_model(text)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS[0], "w"))
+    onnx.save(proto, source := tmp_path / "net.onnx")
+    words = ["compile", str(source), "--host", "android", "--shape", "x=3,8,6,6", "--dtype", "float16"]
+    kernels, path = [], tmp_path / "net.so"
+    for sums in ("float32", "float16"):
+        assert main([*words, "--accumulate", sums, "-o", str(path)]) == 0
+        out, err = capfd.readouterr()
+        assert "on Android" in out and "Scope" not in err
+        assert b"(3, 8, 6, 6)" in embedded_modules(path)["relax.VMExecutable"]
+        kernels.append(embedded_modules(path)["opencl"])
+    assert kernels[0] != kernels[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "host", "message"),
+    [
+        ("net.so", "ios", "host must be"),
+        ("net.plan", "android", "takes no host"),
+        ("no/net.so", None, "cannot write"),
+    ],
+)
+def test_refusals(model, tmp_path, name, host, message):
+    with pytest.raises(sl.InputError, match=message):
+        model.export(tmp_path / name, host)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failure_keeps_the_old_file(model, tmp_path, monkeypatch):
+    (path := tmp_path / "net.so").write_text("old")
+    monkeypatch.setattr("snaplight.runtime.hexagon.tools.find_zig", lambda: "false")
+    with pytest.raises(sl.DeviceError, match="could not link"):
+        model.export(path, "android")
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_storage_is_cut_to_what_its_images_need(lowered):
+    tensor = Image(64, 6, 2, "float32").nbytes
+    fitted = fit_storage(lowered, sl.target())
+    check_storage(fitted, sl.target())
+    assert planned_bytes(fitted) == 3 * tensor  # two that take turns, and the output
+    assert planned_bytes(lowered) == 9 * tensor, "TVM no longer plans too much, so the work-around can go"
+
+
+def test_rows_are_padded_for_the_device(lowered):
+    target = sl.target(image_base_address_alignment=8192)
+    with pytest.raises(sl.LoweringError, match="does not fit the storage"):
+        check_storage(lowered, target)
+    check_storage(fit_storage(lowered, target), target)
+
+
+def test_an_image_over_the_limits_is_refused(lowered):
+    with pytest.raises(sl.LoweringError, match="cannot allocate"):
+        check_storage(lowered, sl.target(texture_spatial_limit=32))
+
+
+def changed(mod, kind, change):
+    mod = mod.clone()
+    mod["main"] = rewrite(mod["main"], kind, change)
+    return mod
+
+
+def test_a_tensor_in_another_scope_than_its_kernels_is_refused(lowered):
+    def to_buffer(call):
+        if not is_call(call, "vm.alloc_tensor"):
+            return call
+        return ir.Call(call.op, [*call.args[:4], tvm.tirx.const(0, "int64")], ret_ty=call.ty)
+
+    with pytest.raises(sl.LoweringError, match="would pass it in global"):
+        check_storage(changed(lowered, ir.Call, to_buffer), sl.target())
+
+
+def test_equal_constants_in_two_scopes_are_refused(lowered):
+    devices = [one for one in lowered.global_infos["vdevice"] if one.memory_scope != "global"][::-1]
+
+    def zeros(constant):
+        if not isinstance(constant.ty, relax.TensorType):
+            return constant
+        shape = tuple(map(int, constant.ty.shape.values))
+        device = constant.ty.vdevice if len(devices) > 1 else devices[0]
+        devices[:] = [one for one in devices if one.memory_scope != device.memory_scope]
+        array = tvm.runtime.tensor(np.zeros(shape, "float32"))
+        return ir.GenericConst(array, relax.TensorType(shape, "float32", device))
+
+    with pytest.raises(sl.LoweringError, match="equal constants"):
+        check_storage(changed(lowered, ir.GenericConst, zeros), sl.target())
