@@ -86,7 +86,7 @@ def dense(axes: Iterable[Axis], innermost: int = 1) -> dict[Axis, int]:
 
 
 def run_of(axes: Sequence[Axis], accesses: Sequence[Access], innermost: int = 1) -> list[Axis]:
-    """The axes, outermost first, along which the first access is contiguous, and each other one too or still."""
+    """The axes, outermost first, along which the first access is contiguous, and others too or still."""
     run: list[Axis] = []
     for axis in sorted((axis for axis in axes if axis.extent > 1), key=accesses[0].stride):
         strides = dense([axis, *run], innermost)
@@ -99,7 +99,7 @@ def run_of(axes: Sequence[Axis], accesses: Sequence[Access], innermost: int = 1)
 
 
 def divided_axis(root: Any, axes: Iterable[Axis]) -> tuple[Axis, int] | None:
-    """An axis that an index under `root` divides by a constant, as a blocked layout does, and that constant."""
+    """An axis that is divided by a constant under `root`, as in a blocked layout, and that constant."""
     by_var: dict[Var, Axis] = {axis.var: axis for axis in axes}
     for node in find(root, (tirx.FloorDiv, tirx.FloorMod)):
         if node.a in by_var and isinstance(node.b, tirx.IntImm) and node.b.value > 0:
@@ -108,7 +108,7 @@ def divided_axis(root: Any, axes: Iterable[Axis]) -> tuple[Axis, int] | None:
 
 
 def linear_pieces(stage: Stage) -> list[Stage]:
-    """The stage as whole blocks and a ragged one, if it divides an axis or has a condition `block * n + i < c`."""
+    """Whole blocks and a ragged one, if the stage divides an axis or tests `block * n + i < c`."""
     if stage.condition is not None:
         test, stage = stage.condition, replace(stage, condition=None)
         steps, start = linear(test.a - test.b, stage.axes) if isinstance(test, tirx.LT) else ({}, 0)

@@ -1,4 +1,4 @@
-"""Matches sums of products of 8-bit tensors, and windows over one, in any layout that is linear in its axes."""
+"""Matches sums of products of 8-bit tensors, and windows over one, in any layout with fixed strides."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ BYTES = ("int8", "uint8")
 
 @dataclass(frozen=True, eq=False)
 class Slide:
-    """An output axis, and the taps that move along it. Position `pixel * stride + tap * dilation` is padded."""
+    """An output axis and its taps, which read the padded position `pixel * stride + tap * dilation`."""
 
     pixel: Axis
     tap: Axis
@@ -219,7 +219,9 @@ def operand_of(factor: Expr, reduction: FusedReduction, still: Sequence[Axis] = 
     access = Access.reading(element, axes)
     if any(stride < 0 for stride in access.strides.values()):
         raise Declined("it reads a tensor backwards")
-    tests = [] if guard is None else [_at_least_zero(test, axes) for test in conjuncts(guard)]
+    tests = (
+        [] if guard is None else [form for test in conjuncts(guard) for form in _at_least_zero(test, axes)]
+    )
     windows = []
     for position in element.indices:
         steps, _ = linear(position, axes)
@@ -260,12 +262,14 @@ def _slide(
     return replace(slide, inputs=range(first, end))
 
 
-def _at_least_zero(test: Expr, axes: Sequence[Axis]) -> tuple[dict[Axis, int], int]:
-    """A linear form that is not negative exactly where the test holds."""
-    if not isinstance(test, COMPARISONS) or isinstance(test, tirx.EQ | tirx.NE):
+def _at_least_zero(test: Expr, axes: Sequence[Axis]) -> list[tuple[dict[Axis, int], int]]:
+    """Linear forms that are all at least zero exactly where the test holds."""
+    if not isinstance(test, COMPARISONS) or isinstance(test, tirx.NE):
         raise Declined("its padding is not a test of the position that is read")
+    if isinstance(test, tirx.EQ):
+        return [linear(test.a - test.b, axes), linear(test.b - test.a, axes)]
     low, high = (test.a, test.b) if isinstance(test, tirx.LT | tirx.LE) else (test.b, test.a)
-    return linear(high - low - int(isinstance(test, tirx.LT | tirx.GT)), axes)
+    return [linear(high - low - int(isinstance(test, tirx.LT | tirx.GT)), axes)]
 
 
 def factor_parts(factor: Expr) -> tuple[ir.TensorLoad, Expr, Expr | None, Expr]:

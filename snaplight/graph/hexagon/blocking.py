@@ -26,15 +26,17 @@ from snaplight.analysis.expressions import (
     variables,
 )
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage, axes_for, extents_of, vars_of
+from snaplight.analysis.stages import Axis, Stage, axes_for, extents_of, vars_of, volume
 from snaplight.analysis.windows import BYTES, IntegerProduct
 from snaplight.graph.hexagon.chains import Chain
 from snaplight.graph.hexagon.weights import constant_factor, product_of, with_packed_weights
 from snaplight.graph.layouts import Layout
 from snaplight.graph.packing import PackedKernel
 from snaplight.graph.region import Region
+from snaplight.schedule_rules.hexagon.hvx.instructions import WORDS
 
 CHANNELS = 1  # the axis of an activation that is blocked, if it has positions after it
+MOST_IDLE_LANES = 0.1  # as a share of the pixels
 
 
 class Blocker:
@@ -67,8 +69,8 @@ class Blocker:
             return chain.result.buffer
         product = product_of(chain.reduction, chain.result)
         summed, result = self._summed_channels(chain, product), self._result_channels(chain, product)
-        if product and output is not None and not product.operands[0].windows:
-            result = None  # the tiles of a pointwise conv can be stored in either layout
+        if product and output is not None and _stores_either_layout(product):
+            result = None
         if result is None and output is not None:
             chain = replace(chain, result=replace(chain.result, buffer=output))
         written = chain.result.buffer
@@ -198,6 +200,12 @@ class Blocker:
 
 def _layout(tensor: Buffer, dimension: int) -> Layout:
     return Layout(shape_of(tensor), tuple(range(len(tensor.shape))), (dimension,))
+
+
+def _stores_either_layout(product: IntegerProduct) -> bool:
+    """A pointwise conv does, if it has so many pixels that they will be what its vectors hold."""
+    data = product.operands[0]
+    return not data.windows and -(pixels := volume(product.own(data))) % WORDS <= MOST_IDLE_LANES * pixels
 
 
 def _is_blockable(tensor: Buffer) -> bool:

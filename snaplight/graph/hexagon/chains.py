@@ -7,8 +7,18 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from tvm import ir
+from tvm.sym import Analyzer
 
-from snaplight.analysis.expressions import Buffer, dtype_of, find, is_call, load, loads
+from snaplight.analysis.expressions import (
+    Buffer,
+    dtype_of,
+    find,
+    is_call,
+    load,
+    loads,
+    simplify_indices,
+    substitute,
+)
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, vars_of
 from snaplight.analysis.strides import Access
 from snaplight.analysis.windows import BYTES, factor_parts
@@ -51,37 +61,28 @@ def chains_of(region: Region) -> list[Chain]:
     chains: dict[Buffer, Chain] = {}
     floating: dict[Buffer, Stage] = {}
     for stage in region.stages:
-        stage, is_output = stage.inlining(floating), stage.buffer in region.outputs
-        chain = _started(stage)
-        if stage.fold or is_output:
-            pass
-        elif _is_factor(stage, readers[stage.buffer], region):
+        own, stage = stage.sources, stage.inlining(floating)
+        may_fuse = not stage.fold and stage.buffer not in region.outputs
+        if may_fuse and _is_factor(stage, readers[stage.buffer], region):
             floating[stage.buffer] = stage
             continue
-        else:
-            for source in stage.sources:
-                if (
-                    source in chains
-                    and len(readers[source]) == 1
-                    and not _was_inlined(source, readers, floating)
-                ):
-                    if longer := _extended(chains[source], stage, region):
-                        chain = longer
-                        del chains[source]
-                        break
+        chain = _started(stage)
+        for source in own if may_fuse else ():
+            is_private = source in chains and len(readers[source]) == 1
+            if is_private and (longer := _extended(chains[source], stage, region)):
+                chain = longer
+                del chains[source]
+                break
         chains[stage.buffer] = chain
     return list(chains.values())
-
-
-def _was_inlined(source: Buffer, readers: dict[Buffer, list[Stage]], floating: dict[Buffer, Stage]) -> bool:
-    """Then the one stage that reads it may stand for several."""
-    return readers[source][0].buffer in floating
 
 
 def _started(stage: Stage) -> Chain:
     if not stage.fold:
         return Chain(stage.buffer.name, None, stage)
-    total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
+    # So that a depthwise conv reads its channel by the bare axis.
+    term = substitute(stage.value, {axis.var: 0 for axis in stage.fold.axes if axis.extent == 1})
+    total = replace(stage, buffer=like_buffer(stage.buffer, "sum"), value=simplify_indices(term, Analyzer()))
     return Chain(
         stage.buffer.name,
         total,

@@ -61,6 +61,7 @@ def with_packed_weights(
     """Weights become zero where `is_real` fails."""
     product = product_of(reduction, result)
     if not product or not (weight := constant_factor(product, region)):
+        assert is_real is None, "only constant weights can be padded"
         return reduction, result
     fused, (data,) = product.reduction, (one for one in product.operands if one is not weight)
     axes, is_in_vectors = _layout(product, weight, region)
@@ -111,8 +112,8 @@ def _layout(product: IntegerProduct, weight: Operand, region: Region) -> tuple[l
 def _stored(
     weights: np.ndarray, axes: Sequence[Axis], summed: tuple[int, ...], is_unsigned: bool, region: Region
 ) -> Expr:
-    """Centred weights as bytes: without a zero point if they fit, else with one, else with one for each feature."""
-    if not is_unsigned and -128 <= weights.min() and weights.max() <= 127:
+    """Centred weights as bytes: with no zero point if they fit, else with one, else with one a feature."""
+    if not is_unsigned and weights.min() >= -128 and weights.max() <= 127:
         return _table(weights, axes, "int8", region)
     zeros = -np.minimum(weights.min(summed, keepdims=True), 0)
     if weights.max() + zeros.max() <= 255:

@@ -45,18 +45,11 @@ class Elementwise(HexagonRule[Maps, WholeVectors]):
         for stage in _outputs(func):
             if dtype_of(stage.buffer) not in ("int32", *BYTES):
                 raise Declined(f"it writes {dtype_of(stage.buffer)}")
-            value = stage.value
-            if (
-                is_call(value, "if_then_else")
-                and isinstance(value.args[2], tirx.IntImm)
-                and stage.fills_buffer
-            ):
-                if dtype_of(value) in BYTES:
-                    maps.fills[stage.buffer] = value.args[2].value
-                    stage = replace(stage, value=value.args[1], condition=value.args[0])
+            if (fill := _padding(stage)) is not None:
+                maps.fills[stage.buffer] = fill
+                stage = replace(stage, value=stage.value.args[1], condition=stage.value.args[0])
             is_in_words = stage.shape[-1:] == (WORD_BYTES,)  # a zip may then write the padding too
-            fill = maps.fills.get(stage.buffer) if is_in_words else None
-            maps.steps.extend(_step(piece, fill) for piece in linear_pieces(stage))
+            maps.steps.extend(_step(piece, fill if is_in_words else None) for piece in linear_pieces(stage))
         if not maps.steps or all(isinstance(one, Copy) and one.shape.kind == "scalar" for one in maps.steps):
             raise Declined("it moves no whole vectors")
         return maps
@@ -102,6 +95,13 @@ def _outputs(func: tirx.PrimFunc) -> list[Stage]:
         if len(stage.loads) > MOST_INLINED_LOADS:
             raise Declined("its expressions are too large to inline")
     return [inlined[param] for param in func.params if param in inlined]
+
+
+def _padding(stage: Stage) -> int | None:
+    """The byte that the stage writes where its guard fails."""
+    value = stage.value
+    is_guarded = is_call(value, "if_then_else") and isinstance(value.args[2], tirx.IntImm)
+    return value.args[2].value if is_guarded and dtype_of(value) in BYTES else None
 
 
 def _step(stage: Stage, fill: int | None) -> Map | Copy:

@@ -21,6 +21,7 @@ SPARE_REGISTERS = 2  # for loads that are ahead of their use
 MOST_ROWS = 12  # words held at once, which leaves scalar registers for their addresses
 PRODUCTS_A_PACKET = 2  # vrmpy by a scalar: it goes in either of two slots
 # Packets, counted in the code that LLVM 22 writes:
+STEP_PACKETS = 0.6  # that a step of the inner loop leaves unfilled
 LOOP_PACKETS = 5  # to enter an inner loop
 TILE_PACKETS = 20  # to find a tile
 STORE_PACKETS = 9  # to requantise and store up to four accumulators
@@ -99,11 +100,11 @@ def _tile_packets(operands: Operands, lanes: int, rows: int) -> float:
         stores = rows * (
             math.ceil(vectors / WORD_BYTES) * STORE_PACKETS + MASK_PACKETS * bool(vectors % WORD_BYTES)
         )
-    return steps * step + loops * LOOP_PACKETS + stores + TILE_PACKETS + rows
+    return steps * (step + STEP_PACKETS) + loops * LOOP_PACKETS + stores + TILE_PACKETS + rows
 
 
 def _sum_packets(operands: Operands, constants: Collection[Buffer]) -> float:
-    """Of the rows' sums, which the vectors' zero point multiplies. Constant vectors nearly always have one."""
+    """Of the rows' sums, which the vectors' zero point multiplies."""
     if operands.scalar.access.buffer in constants:
         return 0
     terms = volume(operands.steps) * WORD_BYTES

@@ -15,6 +15,7 @@ from snaplight.analysis.reductions import match_reduction
 from snaplight.analysis.stages import Axis, Declined, Fold, vars_of, volume
 from snaplight.analysis.strides import Access, Offset, Point
 from snaplight.analysis.windows import IntegerProduct, match_integer_product
+from snaplight.records import Data
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Parts, TileLanes, output_accesses
@@ -53,6 +54,16 @@ class Product(HexagonRule[IntegerProduct, ProductPlan]):
 
     def plan(self, matched: IntegerProduct, target: Target) -> Sequence[ProductPlan]:
         return with_staging(matched, plan_product(matched), hexagon_of(target))
+
+    def problem(self, func: tirx.PrimFunc, matched: IntegerProduct) -> Data:
+        """In the terms of the layer, so that records outlast a change in how tensors are laid out."""
+        slides = [slide for slide in matched.operands[0].windows if slide.tap.extent > 1]
+        return {
+            "batch": volume(matched.shared),
+            "outputs": [volume(matched.own(operand)) for operand in matched.operands],
+            "summed_channels": volume(matched.channels),
+            "windows": [[one.pixel.extent, one.tap.extent, one.stride, one.dilation] for one in slides],
+        }
 
     def schedule(self, matched: IntegerProduct, plan: ProductPlan) -> s_tir.Schedule:
         program = Program()
@@ -101,7 +112,7 @@ class _Tiles:
             first = (
                 tirx.min(point[tile] * size, row.extent - size) if row.extent % size else point[tile] * size
             )
-            rows = [{**point, row: first + n} for n in range(size)]
+            rows: list[Point] = [{**point, row: first + n} for n in range(size)]
             if operands.quad:
                 rows = [{**one, operands.quad: n} for one in rows for n in range(WORD_BYTES)]
             yield rows, work
@@ -133,14 +144,17 @@ class _Tiles:
                 self._store_row(row, [one.value for one in own], starts, count + overhang, overhang)
 
     def _steps(self) -> Iterator[Point]:
-        """The longest axis is the innermost loop. If all are short, the last taps are written out."""
+        """The longest axis goes innermost, and is written out if it is short.
+
+        LLVM unrolls a loop of odd length with a second exit, which rules out a hardware loop.
+        """
         *outer, inner = sorted(self.operands.steps, key=lambda axis: axis.extent)
-        if inner.extent > LONGEST_UNROLLED:
-            with self.program.nest([*outer, inner]) as step:
-                yield step
-        else:
-            with self.program.nest(outer) as step:
-                yield from ({**step, inner: n} for n in range(inner.extent))
+        looped = inner.extent - inner.extent % 2 if inner.extent > LONGEST_UNROLLED else 0
+        with self.program.nest(outer) as step:
+            if looped:
+                with self.program.loop(looped) as number:
+                    yield {**step, inner: number}
+            yield from ({**step, inner: n} for n in range(looped, inner.extent))
 
     def _store_quads(
         self, rows: list[Point], totals: list[list[Vector]], starts: list[Offset], count: int
@@ -182,10 +196,8 @@ class _Tiles:
                 return [value_at(expr, {**row, **operands.shared}) for row, _ in places]
             if not used.isdisjoint(vars_of(operands.rows)):
                 return None
-            if self._lane in used:
-                table = getattr(expr, "source", None)
-            else:
-                table = self._table(expr)
+            # Only the column sums are read by lane number.
+            table = getattr(expr, "source", None) if self._lane in used else self._table(expr)
             return None if table is None else [self.program.load(table, starts[n]) for _, n in places]
 
         return TileLanes(self.program, len(places), operands.quad is not None, held, operand)
@@ -223,11 +235,8 @@ class _Tiles:
             totals = {first: program.register(hvx.splat(0)) for first in range(0, count, WORDS)}
             for step in self._steps():
                 for first, total in totals.items():
-                    total.set(
-                        hvx.dot(
-                            total.value, operands.load(step, lane + first, count - first), hvx.ONES, False
-                        )
-                    )
+                    vector = operands.load(step, lane + first, count - first)
+                    total.set(hvx.dot(total.value, vector, hvx.ONES, False))
             for first, total in totals.items():
                 program.store(table, lane + first, total.value)
         return table
@@ -236,7 +245,6 @@ class _Tiles:
         operands, part = self.operands, Axis.new("part", WORD_BYTES)
         table = self.program.table("row_sums", operands.rows, "int32")
         source = replace(operands.scalars, strides={**operands.scalars.strides, part: 1})
-        Folding(table, source, operands.rows, Fold((*operands.steps, part), tirx.Add, index(0))).emit(
-            self.program
-        )
+        fold = Fold((*operands.steps, part), tirx.Add, index(0))
+        Folding(table, source, operands.rows, fold).emit(self.program)
         return load(table.buffer, [table.at({axis: axis.var for axis in operands.rows})])

@@ -101,10 +101,11 @@ class _Blocks:
         return inputs
 
     def pack_weights(self) -> Access | None:
-        """Words of four taps for each of four channels, or else for each tap a vector of repeated channels."""
+        """Words of four taps for a block of four channels. Wider blocks repeat to fill a vector a tap."""
         if not (weight := self.window.weight):
             return None
         taps, dtype = self.window.data.taps, dtype_of(weight.element)
+        repeats: tuple[Dimension, ...]
         if self.width == WORD_BYTES:
             step = self.words * WORD_BYTES
             table, strides, repeats = self.table("weights", step * self.width, dtype), dense(taps), ()

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 from tvm import tirx
 
-from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, shape_of
+from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, index, shape_of
 from snaplight.analysis.stages import Axis
 from snaplight.analysis.strides import Access, Offset
 from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
@@ -34,7 +35,7 @@ ONE = Dimension(1, 0, 0)
 class Shape:
     """How a copy is done. A unit is a run of elements that is contiguous on both sides."""
 
-    kind: Literal["run", "deal", "zip", "scalar"]
+    kind: Literal["run", "deal", "zip", "transpose", "scalar"]
     unit: int
     outer: tuple[Dimension, ...]
     along: Dimension = ONE  # units that share a vector in a row
@@ -89,6 +90,9 @@ class Copy:
 
         if _is_power_of_two(unit) and unit < self.lanes:
             inner = next((one for one in dimensions if one.to == unit), ONE)
+            if unit == 1 and _has_small_matrices(dimensions, self.lanes):
+                matrices, along, rows = dimensions[-3:]
+                return Shape("transpose", matrices.extent * matrices.to, tuple(dimensions[:-3]), along, rows)
             if inner.source / unit in SKIPS and inner.extent * unit >= least:
                 fitting = (
                     one for one in dimensions if one.source == unit and one.extent * unit <= inner.source
@@ -111,6 +115,8 @@ class Copy:
         count = math.prod(one.extent for one in shape.outer)
         if shape.kind == "scalar":
             return 2 * count * (1 if _is_power_of_two(shape.unit) else shape.unit)
+        if shape.kind == "transpose":
+            return count * 8 * shape.unit / self.lanes
         vectors = math.ceil(shape.unit * shape.along.extent / self.lanes) * shape.rows.extent
         return count * (2 + vectors * (2 + math.log2(shape.width) / 2))
 
@@ -132,12 +138,12 @@ class Copy:
                         ).emit()
 
     def _spilling_rows(self, rows: Dimension) -> int:
-        """How many rows may end with a whole vector, since later rows overwrite the excess. Masks are slow."""
+        """How many rows need no mask, since later rows overwrite the excess of their last vector."""
         shape = self.shape
         span = shape.along.extent * shape.along.to or shape.unit
         is_separate = shape.kind == "zip" and shape.along.to != shape.width * shape.unit
         has_gaps = rows.to <= self.gaps_within and (shape.kind != "deal" or shape.rows is ONE)
-        if shape.kind == "scalar" or is_separate or not span % self.lanes:
+        if shape.kind in ("scalar", "transpose") or is_separate or not span % self.lanes:
             return 0
         if rows.to != span and not (has_gaps and rows.to > span):
             return 0
@@ -159,6 +165,8 @@ class _Row:
         copy, shape = self.copy, self.copy.shape
         if shape.kind == "scalar":
             self._scalars()
+        elif shape.kind == "transpose":
+            self._transpose()
         elif shape.kind == "run":
             for start, count in self.program.chunks(shape.unit, copy.lanes, copy.packets * (not shape.outer)):
                 if count < copy.lanes <= shape.unit:  # going over some elements again needs no mask
@@ -177,6 +185,25 @@ class _Row:
                 value = value ^ tirx.const(-128, "int8").astype(dtype_of(value))
             value = cast(value, dtype_of(copy.to) + f"x{size}" * (size > 1))
             self.program.write(copy.to, self.to + start, value, size)
+
+    def _transpose(self) -> None:
+        """Several matrices at a time, by one permutation. Only the last vectors need a mask."""
+        copy, program, shape = self.copy, self.program, self.copy.shape
+        size = shape.along.extent * shape.rows.extent
+        step = copy.lanes // size * size
+        order = np.arange(step).reshape(-1, shape.rows.extent, shape.along.extent).swapaxes(1, 2).ravel()
+        indices = [index(int(n)) for n in (*order, *range(step, copy.lanes))]
+
+        def move(start: Offset, count: int) -> None:
+            vector = hvx.viewed(self._load(start, count), dtype_of(copy.to))
+            program.store(copy.to, self.to + start, tirx.Shuffle([vector], indices), count)
+
+        whole = max((shape.unit - copy.lanes) // step + 1, 0)
+        if whole:
+            with program.loop(whole) as number:
+                move(number * step, copy.lanes)
+        for start in range(whole * step, shape.unit, step):
+            move(start, min(step, shape.unit - start))
 
     def _deal(self, start: Offset, count: int) -> None:
         shape = self.copy.shape
@@ -256,6 +283,16 @@ def _merged(dimensions: Iterable[Dimension]) -> list[Dimension]:
             one = one._replace(extent=one.extent * merged.pop().extent)
         merged.append(one)
     return merged
+
+
+def _has_small_matrices(dimensions: Sequence[Dimension], lanes: int) -> bool:
+    """Whether it transposes matrices that lie end to end and fit a vector, as in a filter."""
+    if len(dimensions) < 3:
+        return False
+    matrices, along, rows = dimensions[-3:]
+    size = along.extent * rows.extent
+    strides = [one[1:] for one in (matrices, along, rows)]
+    return size <= lanes and strides == [(size, size), (rows.extent, 1), (1, along.extent)]
 
 
 def _is_power_of_two(number: int) -> bool:

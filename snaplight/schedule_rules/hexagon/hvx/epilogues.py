@@ -29,7 +29,7 @@ Parts = list[Expr]
 
 
 class TileLanes(Lanes):
-    """`held` variables are in registers. `operand` gives the parts of any expression without them, or None."""
+    """`held` variables are in registers. `operand` gives the parts of an expression without them."""
 
     def __init__(
         self,

@@ -35,7 +35,7 @@ OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 class Lanes(abc.ABC):
-    """Bytes fill one vector. Words fill up to four `parts`: lanes by turns if `interleaved`, else 32 in a row."""
+    """Bytes fill one vector. Words fill up to four `parts`: by turns if `interleaved`, else 32 in a row."""
 
     def __init__(self, program: Program, parts: int, interleaved: bool) -> None:
         self.program, self.parts, self.interleaved = program, parts, interleaved

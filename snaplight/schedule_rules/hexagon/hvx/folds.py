@@ -22,7 +22,7 @@ ROWS = 8  # results that share the steps which fold a vector's lanes together
 
 
 class Folding:
-    """Results that are neighbours in the source keep their lanes. Terms that are neighbours share a vector."""
+    """Results that are neighbours in the source keep their lanes. Neighbouring terms share a vector."""
 
     def __init__(self, to: Access, source: Access, axes: Sequence[Axis], fold: Fold) -> None:
         self.to, self.source, self.axes, self.fold = to, source, axes, fold

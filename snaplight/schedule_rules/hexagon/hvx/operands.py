@@ -18,7 +18,7 @@ from snaplight.schedule_rules.hexagon.hvx.program import Program
 
 
 class Operands:
-    """One factor is read as unsigned vectors: 32 `lanes` of four channels. The other is read a word at a time.
+    """One factor is read as unsigned vectors, 32 `lanes` of four channels, and the other a word at a time.
 
     Both are copied only if they do not lie that way already. `shared` is the point of the shared axes.
     """
@@ -92,12 +92,12 @@ class Operands:
     def _pack_scalars(self) -> Access:
         operand, channel = self.scalar, self._channel
         source = operand.access.moved(self.shared)
-        others = [
+        steps = [
             operand.access.offset,
             channel.extent,
             *(n for one, n in source.strides.items() if one is not channel),
         ]
-        is_in_words = source.stride(channel) == 1 and not any(n % WORD_BYTES for n in others)
+        is_in_words = source.stride(channel) == 1 and not any(n % WORD_BYTES for n in steps)
         summed = self.product.reduction.fold.axes
         is_summable = not self.needs_row_sums or volume(run_of(summed, [source])) >= min(
             volume(summed), WORDS
