@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import chart, models, suites, tables
+from benchmarks import chart, models, suites, tables, tuning, tuning_chart
 from benchmarks.adreno_cost.roofline import GPUS
 from benchmarks.clock import Clock
 from benchmarks.compile_time import COMPILERS, compile_seconds
@@ -22,7 +22,7 @@ from benchmarks.workloads import Workload
 from snaplight.errors import SnaplightError
 from snaplight.runtime.hexagon.tools import find_qemu, find_zig
 
-SUITES = ("layers", "held-out", "networks", "compile", "hexagon")
+SUITES = ("layers", "held-out", "networks", "compile", "hexagon", "tuning")
 SUMS = {"float16": OURS_FP16, "float32": OURS_FP32}
 PACKAGES = ("snaplight", "apache-tvm", "tinygrad", "tinymesa", "onnxruntime")
 
@@ -31,8 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0; 1 if an engine failed or gave a wrong result; 2 if the run could not start or be saved."""
     options = _parser().parse_args(arguments)
     try:
-        problems = _run_adreno(options) if set(options.what) - {"hexagon"} else []
+        problems = _run_adreno(options) if set(options.what) - {"hexagon", "tuning"} else []
         problems += _run_hexagon(options) if "hexagon" in options.what else []
+        problems += _run_tuning(options) if "tuning" in options.what else []
     except (SnaplightError, OSError, subprocess.CalledProcessError) as error:
         print(f"benchmarks: {describe(error)}", file=sys.stderr)
         return 2
@@ -51,8 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         "what",
         nargs="*",
         type=_selection,
-        default=SUITES,
-        help=f"suites ({', '.join(SUITES)}; all by default), networks ({', '.join(models.NAMES)}) "
+        default=SUITES[:-1],
+        help=f"suites ({', '.join(SUITES)}; by default all but tuning), "
+        f"networks ({', '.join(models.NAMES)}) "
         "or layers (Cin,Cout,size,filter,stride[,gGROUPS][,nBATCH])",
     )
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="all by default; tinygrad and tvm are slow")
@@ -131,6 +133,22 @@ def _run_hexagon(options: argparse.Namespace) -> list[str]:
     print(f"\nWrote {path}.")
     rows = [row for section in sections.values() for row in section]
     return [f"{engine} on {row.name}: {cause}" for row in rows for engine, cause in row.failures.items()]
+
+
+def _run_tuning(options: argparse.Namespace) -> list[str]:
+    find_qemu(), find_zig()
+    path, plot = (one.with_stem(f"{one.stem}-tuning") for one in (options.json, options.chart))
+    sections: list[tuning.Section] = []
+    _write(path, tuning.to_json(sections))
+    print("Each cost is shown as its excess over the best of all the plans, by trials a kernel.", flush=True)
+    for section in tuning.run_sections(options.gpu or 740, options.device, _progress):
+        sections.append(section)
+        _write(path, tuning.to_json(sections))
+        _write(plot, tuning_chart.draw(sections))
+        print(f"\n{section.table()}", flush=True)
+    print(f"\nWrote {path} and {plot}.")
+    curves = [curve for section in sections for curve in section.curves]
+    return [f"a plan of {curve.name}: {cause}" for curve in curves for cause in curve.failures]
 
 
 def _progress(step: str) -> None:

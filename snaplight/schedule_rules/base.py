@@ -90,9 +90,12 @@ class Rule(ScheduleRule, abc.ABC, Generic[Matched, Chosen]):
         plan = self.restore(matched, target, best.plan)
         if plan is None:
             return Choice(default, False, "default plan: its record no longer fits this kernel and target")
-        if self.settings(plan) == self.settings(default):
+        # The records may be older than the default plan, and then are relative to the one before it.
+        rival = winner([record for record in own if record.plan == self.settings(default)])
+        share = (best.relative or 1) / ((rival and rival.relative) or 1)
+        if share >= 1 or self.settings(plan) == self.settings(default):
             return Choice(default, False, f"default plan: none that was tried on {best.device} beat it")
-        return Choice(plan, True, f"tuned on {best.device}: {best.relative:.1%} of the default plan's cost")
+        return Choice(plan, True, f"tuned on {best.device}: {share:.1%} of the default plan's cost")
 
     def apply(
         self, func: tirx.PrimFunc, target: Target, tunable: bool

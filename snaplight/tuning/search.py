@@ -143,20 +143,24 @@ class Search:
             record = replace(
                 blank, plan=settings, cost=_round(cost), relative=_round(ratio * (best.relative or 1))
             )
-        except Failed:
-            worker.restart()  # its driver may be in any state
-            # A plan is blamed only if the device still works, and the plan that it was measured against.
-            self._measure_default(worker, kernel)
-            try:
-                if best.plan != blank.plan:
-                    worker.call("measure", kernel, best.plan, None, timeout=PATIENCE * self.timeout)
-            except Failed as its_error:
-                worker.restart()
-                settings, error = best.plan, its_error
-            record = replace(blank, plan=settings, relative=None, failure=str(error))
+        except Failed as error:
+            culprit, failure = self._blame(worker, history) or (settings, error)
+            record = replace(blank, plan=culprit, relative=None, failure=str(failure))
         with self._lock:
             self.log.add(record)
             self.added.append(record)
+
+    def _blame(self, worker: Worker, history: History) -> tuple[Data, Failed] | None:
+        """Before a plan is blamed: whether the fault is the device's, which raises, or the best plan's."""
+        worker.restart()  # its driver may be in any state
+        self._measure_default(worker, history.kernel)
+        if (best := history.best.plan) != history.blank.plan:
+            try:
+                worker.call("measure", history.kernel, best, None, timeout=PATIENCE * self.timeout)
+            except Failed as error:
+                worker.restart()
+                return best, error
+        return None
 
     def _measure_default(self, worker: Worker, kernel: Kernel) -> tuple[float, float]:
         try:
