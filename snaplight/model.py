@@ -32,6 +32,7 @@ from snaplight.runtime.plan_file import SUFFIX as PLAN_SUFFIX
 from snaplight.runtime.plan_file import write_plan
 from snaplight.runtime.runners import Runner, open_runner
 from snaplight.saved import plan_notes
+from snaplight.schedule_rules.recorded import name_of
 
 StepProgress = Callable[[str, int, int], None]
 Inputs = Mapping[str, ArrayLike]
@@ -153,7 +154,8 @@ class Model:
         check_writable(path := os.fspath(path))
         target = export_target(self.target, host, path)
         if path.endswith(PLAN_SUFFIX):
-            write_plan(path, self.plan, plan_notes(target, self._options, self._latest().kernels))
+            notes = plan_notes(name_of(target), target, self._options, self._latest().kernels)
+            write_plan(path, self.plan, notes)
             return
         library = library_of(
             self._source, dict(self._latest_shapes()), target, self._options, Path(path).name

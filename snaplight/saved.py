@@ -18,7 +18,7 @@ from snaplight.runtime.plan import Launch, LaunchPlan
 from snaplight.runtime.plan_file import read_plan
 from snaplight.runtime.replay import Progress
 from snaplight.runtime.runners import Runner, open_runner
-from snaplight.targets import Hexagon, chip_of, hexagon_of, is_hexagon
+from snaplight.targets import Hexagon, hexagon_of, is_hexagon
 
 if TYPE_CHECKING:
     from tvm.target import Target
@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from snaplight.graph.options import Options
 
 
-def plan_notes(target: Target, options: Options, kernels: Sequence[KernelReport]) -> dict[str, Any]:
+def plan_notes(
+    name: str, target: Target, options: Options, kernels: Sequence[KernelReport]
+) -> dict[str, Any]:
     """What `load` reads beside the plan."""
     dsp = hexagon_of(target) if is_hexagon(target) else None
     return {
-        "target": f"hexagon-v{dsp.version}" if dsp else f"adreno-{chip_of(target).model}",
+        "target": name,
         "dtype": options.dtype,
         "accumulate": options.accumulate,
         "hexagon": dsp and {"version": dsp.version, "vtcm_bytes": dsp.vtcm_bytes, "threads": dsp.threads},

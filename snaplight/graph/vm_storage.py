@@ -131,7 +131,7 @@ def _backing_bytes(tensor: _Tensor, target: Target) -> int:
     shape, limits = tensor.shape, Limits.of(target)
     if not is_texture(tensor.scope):
         return math.prod(shape) * np.dtype(tensor.dtype).itemsize
-    if len(shape) >= LEAST_RANK and shape[-1] == LANES and tensor.dtype in TEXEL_DTYPES and math.prod(shape):
+    if len(shape) >= LEAST_RANK and shape[-1] == LANES and tensor.dtype in TEXEL_DTYPES and all(shape):
         image = Image(*image_extents(shape, tensor.scope), tensor.dtype)
         if max(image.width, image.height) <= limits.image_side and image.depth <= limits.image_depth:
             alignment = max(ROW_ALIGNMENT, int(target.attrs["image_base_address_alignment"]))

@@ -1,5 +1,6 @@
 """Libraries for TVM's OpenCL runtime. The wheel lacks that runtime, so they are read and not run."""
 
+import functools
 import platform
 import re
 import struct
@@ -121,6 +122,12 @@ def test_the_command_is_quiet_and_takes_the_models_options(tmp_path, capfd):
     assert kernels[0] != kernels[1]
 
 
+def test_tvm_still_warns_of_each_constant(lowered, capfd):
+    built = tvm.compile(lowered, sl.target(), relax_pipeline=None, tir_pipeline=sl.TIR_PIPELINE)
+    tvm.get_global_func("runtime.ModulePackImportsToTensor")(built.mod)
+    assert "Scope Saving:" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "host", "message"),
     [
@@ -180,16 +187,16 @@ def test_a_tensor_in_another_scope_than_its_kernels_is_refused(lowered):
 
 
 def test_equal_constants_in_two_scopes_are_refused(lowered):
-    devices = [one for one in lowered.global_infos["vdevice"] if one.memory_scope != "global"][::-1]
+    by_scope = {one.memory_scope: one for one in lowered.global_infos["vdevice"]}
+    devices = [by_scope["global.texture-weight"], by_scope["global.texture"]]
 
+    @functools.cache
     def zeros(constant):
         if not isinstance(constant.ty, relax.TensorType):
             return constant
         shape = tuple(map(int, constant.ty.shape.values))
-        device = constant.ty.vdevice if len(devices) > 1 else devices[0]
-        devices[:] = [one for one in devices if one.memory_scope != device.memory_scope]
         array = tvm.runtime.tensor(np.zeros(shape, "float32"))
-        return ir.GenericConst(array, relax.TensorType(shape, "float32", device))
+        return ir.GenericConst(array, relax.TensorType(shape, "float32", devices.pop(0)))
 
     with pytest.raises(sl.LoweringError, match="equal constants"):
         check_storage(changed(lowered, ir.GenericConst, zeros), sl.target())

@@ -192,7 +192,7 @@ def _last_value(reply: bytearray) -> Any:
     def read(layout: str) -> Any:
         return struct.unpack(layout, stream.read(struct.calcsize(layout)))[0]
 
-    value = None
+    value: Any = None
     for _ in range(read("<i")):
         kind = Type(read("<i"))
         if kind in (Type.TEXT, Type.SMALL_TEXT):
