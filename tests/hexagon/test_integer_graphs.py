@@ -92,6 +92,12 @@ def test_a_network_is_converted_only_at_its_ends(dtype, weights):
     assert [n for n, kernel in enumerate(ran.kernels) if kernel.converts] == [0, 6]
 
 
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_conv_of_one_input_channel(size):
+    net = Net()
+    net.check(integers((1, 1, 9, 8), "uint8"), lambda x: [net.conv(x, 7, size, dtype="uint8")])
+
+
 def test_a_blocked_tensor_also_serves_readers_that_want_it_plain():
     net = Net()
 
@@ -124,7 +130,6 @@ def test_convs_stay_near_the_issue_limit(channels, features, size, window, weigh
     ran = net.check(
         integers((1, channels, size, size), "uint8"), lambda x: [net.conv(x, features, window, dtype=weights)]
     )
-    print(ran.packets / (channels * features * (size * window) ** 2 / 256))
     assert ran.packets < most * channels * features * (size * window) ** 2 / 256
 
 

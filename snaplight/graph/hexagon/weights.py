@@ -101,12 +101,12 @@ def _layout(product: IntegerProduct, weight: Operand, region: Region) -> tuple[l
         return _axes_of(weight, product), False
     plan = plan_product(product, [weight.access.buffer])[0]
     operands = Operands(Program(), product, plan.in_vectors, {})
-    *blocks, part = product.channels or [Axis.new("part", 1)]
+    blocks, part = product.channels[:-1], product.channels[-1:]
     steps = [*operands.taps, *blocks]
     if operands.vector is weight:
-        return [*product.shared, *steps, *operands.lanes, part], True
+        return [*product.shared, *steps, *operands.lanes, *part], True
     rows = [axis for axis in operands.rows if axis is not operands.quad]
-    return [*product.shared, *rows, *steps, *filter(None, [operands.quad]), part], False
+    return [*product.shared, *rows, *steps, *filter(None, [operands.quad]), *part], False
 
 
 def _stored(

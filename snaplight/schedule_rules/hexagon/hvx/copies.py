@@ -123,6 +123,8 @@ class Copy:
     def emit(self, program: Program) -> None:
         if not all(one.extent for one in self.dimensions):
             return
+        if self.shape.kind == "scalar":
+            program.finish_vector_stores(self.to)
         *outer, rows = self.shape.outer or [ONE]
         axes = {Axis.new("copy", one.extent): one for one in outer}
         with program.nest(list(axes), self.packets) as point:
@@ -196,7 +198,9 @@ class _Row:
 
         def move(start: Offset, count: int) -> None:
             vector = hvx.viewed(self._load(start, count), dtype_of(copy.to))
-            program.store(copy.to, self.to + start, tirx.Shuffle([vector], indices), count)
+            # LLVM would drop the lanes that a mask hides, and then permute the rest one by one.
+            moved = hvx.call("vassign", hvx.viewed(tirx.Shuffle([vector], indices), "int32"))
+            program.store(copy.to, self.to + start, moved, count)
 
         whole = max((shape.unit - copy.lanes) // step + 1, 0)
         if whole:

@@ -28,7 +28,7 @@ from snaplight.schedule_rules.hexagon.hvx.program import Program
 LOW_BITS = 7  # of a multiplier that is split into two signed bytes
 HIGH_PRODUCT_SHIFT = 15  # what `vmpyo` drops of a 32 by 16-bit product
 OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    **{kind.__name__: kind for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *COMPARISONS)},
+    **{kind.__name__: kind for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max)},
     **{"BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor},
     **{"LShift": operator.lshift, "RShift": operator.rshift},
 }
@@ -52,9 +52,9 @@ class Lanes(abc.ABC):
         return [self.bytes(expr)] if dtype_of(expr) in BYTES else self.words(expr)
 
     def words(self, expr: Expr) -> list[Vector]:
-        if dtype_of(expr) not in ("int32", "bool", *BYTES):
+        if dtype_of(expr) not in ("int32", *BYTES):
             raise Declined(f"it computes in {dtype_of(expr)}")
-        if dtype_of(expr) != "bool" and (parts := self.leaf(expr)):
+        if parts := self.leaf(expr):
             return [hvx.splat(part) for part in parts]
         if dtype_of(expr) in BYTES:
             return self._widened(self.bytes(expr), dtype_of(expr) == "int8")
@@ -62,8 +62,8 @@ class Lanes(abc.ABC):
             return self._high_product(expr.value)
         if isinstance(expr, tirx.Cast) and dtype_of(expr.value) in BYTES and dtype_of(expr) == "int32":
             return self.words(expr.value)
-        if isinstance(expr, tirx.Select):
-            return self._each(tirx.Select, expr.condition, expr.true_value, expr.false_value)
+        if isinstance(expr, tirx.Select) and isinstance(expr.condition, COMPARISONS):
+            return self._selected(expr.condition, expr.true_value, expr.false_value)
         return self._each(_operator(expr), expr.a, expr.b)
 
     def bytes(self, expr: Expr) -> Vector:
@@ -80,6 +80,17 @@ class Lanes(abc.ABC):
 
     def _each(self, combine: Callable[..., Expr], *operands: Expr) -> list[Vector]:
         return [self.program.let(combine(*one)) for one in zip(*map(self.words, operands), strict=True)]
+
+    def _selected(self, test: Expr, chosen: Expr, other: Expr) -> list[Vector]:
+        """HVX tests only for greater and for equal."""
+        name = "veqw" if isinstance(test, tirx.EQ | tirx.NE) else "vgtw"
+        sides = (test.b, test.a) if isinstance(test, tirx.LT | tirx.GE) else (test.a, test.b)
+        values = (other, chosen) if isinstance(test, tirx.NE | tirx.LE | tirx.GE) else (chosen, other)
+
+        def select(a: Vector, b: Vector, *choices: Vector) -> Vector:
+            return hvx.call("vmux", hvx.call(name, a, b, dtype=hvx.PREDICATE), *choices)
+
+        return self._each(select, *sides, *values)
 
     def _widened(self, vector: Vector, is_signed: bool) -> list[Vector]:
         if self.interleaved:

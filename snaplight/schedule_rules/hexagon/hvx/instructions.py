@@ -18,6 +18,7 @@ VECTOR_BYTES = 128
 WORD_BYTES = 4  # and so the products that `vrmpy` sums into each word
 WORDS = VECTOR_BYTES // WORD_BYTES
 VECTOR, PAIR = f"int32x{WORDS}", f"int32x{2 * WORDS}"
+PREDICATE = f"boolx{VECTOR_BYTES}"
 ONES = 0x01010101
 
 
@@ -67,7 +68,7 @@ def flipped(vector: Vector) -> Vector:
 def keep_first(count: int, vector: Vector, others: Vector) -> Vector:
     if count >= VECTOR_BYTES:
         return vector
-    return call("vmux", call("pred.scalar2", count, dtype=f"boolx{VECTOR_BYTES}"), vector, others)
+    return call("vmux", call("pred.scalar2", count, dtype=PREDICATE), vector, others)
 
 
 def dot(total: Vector, unsigned: Vector, other: Expr | int, is_signed: bool) -> Vector:

@@ -32,6 +32,7 @@ class Program:
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._scratch: list[Buffer] = []
         self._ranges = Analyzer()
+        self._stored: set[Buffer] = set()
 
     def schedule(self, func: tirx.PrimFunc) -> s_tir.Schedule:
         """`func` with these statements as its body."""
@@ -133,6 +134,7 @@ class Program:
 
     def store(self, buffer: Buffer, offset: Offset, vector: Vector, count: int = VECTOR_BYTES) -> None:
         """Store the first `count` elements of the vector."""
+        self._stored.add(buffer)
         dtype = dtype_of(buffer)
         lanes = VECTOR_BYTES // item_bytes(dtype)
         value, at = hvx.viewed(vector, dtype), _flat(buffer, offset, lanes)
@@ -146,6 +148,16 @@ class Program:
         lanes = VECTOR_BYTES // item_bytes(dtype_of(buffer))
         for first, vector in zip(range(0, count, lanes), vectors, strict=False):
             self.store(buffer, offset + first, vector, count - first)
+
+    def finish_vector_stores(self, buffer: Buffer) -> None:
+        """Call this before scalar stores that overwrite what vectors have stored.
+
+        Works around LLVM 22, which puts two such stores in one packet, where the vector lands last. Cleaning
+        a cache line takes the vector's slot, and no store moves across it.
+        """
+        if buffer in self._stored:
+            address = tirx.address_of(self.read(buffer, 0))
+            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.hexagon.Y2.dccleana", address)))
 
     def read(self, buffer: Buffer, offset: Offset, count: int = 1) -> Expr:
         return load(buffer, _flat(buffer, offset, count))
