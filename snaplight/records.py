@@ -118,7 +118,7 @@ def decode(data: bytes, path: object) -> str:
 def parse(text: str, path: object, start: int = 0) -> tuple[list[Record], int]:
     """The records from `start`, and where they end: before a last line whose writing was cut short."""
     records: list[Record] = []
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_float=_number)
     while (start := _next_record(text, start)) < len(text):
         try:
             value, end = decoder.raw_decode(text, start)
@@ -138,6 +138,12 @@ def winner(records: Sequence[Record]) -> Record | None:
     failed = {record.plan_key for record in records if record.failure is not None}
     passed = (record for record in records if record.plan_key not in failed)
     return min(passed, key=lambda record: record.relative or math.inf, default=None)
+
+
+def _number(text: str) -> float:
+    """Some tools write 4 as 4.0, and it must still be the same key."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _next_record(text: str, start: int) -> int:

@@ -111,6 +111,7 @@ SAVED = {
         json.dumps(json.loads(line), indent=2, sort_keys=True) for line in TEXT.splitlines()
     ),
     "with a later release's field": TEXT.replace('"unit"', '"note": "é", "unit"'),
+    "with whole numbers as floats": TEXT.replace(": 1,", ": 1.0,"),
     "cut short": TEXT + TEXT[:100],
     "cut very short": TEXT + TEXT[:3],
 }
