@@ -22,6 +22,7 @@ MOST_ROWS = 12  # words held at once, which leaves scalar registers for their ad
 PRODUCTS_A_PACKET = 2  # vrmpy by a scalar: it goes in either of two slots
 # Packets, counted in the code that LLVM 22 writes:
 STEP_PACKETS = 0.6  # that a step of the inner loop leaves unfilled
+UNALIGNED_PACKETS = 0.5  # more, if a tile has as many unaligned vectors as rows
 LOOP_PACKETS = 5  # to enter an inner loop
 TILE_PACKETS = 20  # to find a tile
 STORE_PACKETS = 9  # to requantise and store up to four accumulators
@@ -92,7 +93,9 @@ def _tile_packets(operands: Operands, lanes: int, rows: int) -> float:
         return 0
     vectors, steps = math.ceil(lanes / WORDS), volume(operands.steps)
     # An unaligned vector takes both load slots. Two words load in a packet.
-    step = max(math.ceil(vectors * rows / PRODUCTS_A_PACKET), vectors + math.ceil(rows / 2) + 1)
+    step = max(vectors * rows / PRODUCTS_A_PACKET, vectors + math.ceil(rows / 2) + 1)
+    if operands.vector.windows or (operands.reads_vectors_in_place and operands.planes.pixels % WORDS):
+        step += UNALIGNED_PACKETS * vectors / rows
     loops = steps / max(axis.extent for axis in operands.steps)
     if operands.quad or dtype_of(operands.to.buffer) not in BYTES:
         stores = vectors * rows / WORD_BYTES * STORE_PACKETS

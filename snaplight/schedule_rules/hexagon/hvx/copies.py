@@ -111,6 +111,8 @@ class Copy:
     @property
     def packets(self) -> float:
         """A rough count, to rank plans."""
+        if not all(one.extent for one in self.dimensions):
+            return 0
         shape = self.shape
         count = math.prod(one.extent for one in shape.outer)
         if shape.kind == "scalar":
@@ -121,7 +123,7 @@ class Copy:
         return count * (2 + vectors * (2 + math.log2(shape.width) / 2))
 
     def emit(self, program: Program) -> None:
-        if not all(one.extent for one in self.dimensions):
+        if not self.packets:
             return
         if self.shape.kind == "scalar":
             program.finish_vector_stores(self.to)

@@ -64,6 +64,9 @@ class Lanes(abc.ABC):
             return self.words(expr.value)
         if isinstance(expr, tirx.Select) and isinstance(expr.condition, COMPARISONS):
             return self._selected(expr.condition, expr.true_value, expr.false_value)
+        if isinstance(expr, RShift) and (shifts := self.leaf(expr.b)):  # a scalar saves a vector register
+            names = ("vasrwv" if hvx.is_vector(one) else "vasrw" for one in shifts)
+            return list(map(self.program.let, map(hvx.call, names, self.words(expr.a), shifts)))
         return self._each(_operator(expr), expr.a, expr.b)
 
     def bytes(self, expr: Expr) -> Vector:
