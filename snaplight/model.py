@@ -63,7 +63,8 @@ def compile(
     `progress` is called with a step's name, how much of it is done, and its total.
     """
     options = Options.of(dtype, accumulate, fuse_conversions, records)
-    return Model(source_of(model), target_for(target, device), options, shapes, device, progress)
+    files = [Path(one).absolute() for one in (model, records) if isinstance(one, str | os.PathLike)]
+    return Model(source_of(model), target_for(target, device), options, shapes, device, progress, files)
 
 
 class Model:
@@ -75,9 +76,10 @@ class Model:
         shapes: Shapes | None,
         device: str | None,
         progress: StepProgress | None,
+        files: Sequence[Path] = (),  # that it was compiled from, and which an export must not replace
     ) -> None:
         self.target, self.device = target, device
-        self._source, self._options = source, options
+        self._source, self._options, self._files = source, options, files
         self._declared = {name: shape for name, (shape, _) in source.inputs.items()}
         self._is_symbolic = not shapes and any(
             isinstance(n, str) for one in self._declared.values() for n in one
@@ -151,7 +153,7 @@ class Model:
         An Adreno's `host` is "android" or "native". A path that ends in ".plan" gets the launch plan
         instead, for `snaplight.load`.
         """
-        check_writable(path := os.fspath(path))
+        check_writable(path := os.fspath(path), (one for one in self._files if one.exists()))
         target = export_target(self.target, host, path)
         if path.endswith(PLAN_SUFFIX):
             notes = plan_notes(name_of(target), target, self._options, self._latest().kernels)

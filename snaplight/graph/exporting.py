@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
+from tvm import tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
@@ -16,7 +17,7 @@ from snaplight.graph.options import Options
 from snaplight.graph.pipeline import pipeline_for, rules_for
 from snaplight.graph.quiet import without_scope_warnings
 from snaplight.graph.sources import PrimFuncSource, Shapes, Source, with_values
-from snaplight.graph.vm_storage import check_storage, fit_storage
+from snaplight.graph.vm_storage import check_storage
 from snaplight.runtime.hexagon.library import link_library
 from snaplight.runtime.hexagon.tools import find_zig
 from snaplight.runtime.host_library import link_host_library
@@ -40,10 +41,18 @@ def library_of(source: Source, shapes: Shapes, target: Target, options: Options,
         else:
             mod = pipeline_for(target, options)(source.with_shapes(shapes))
             if not targets.is_hexagon(target):
-                check_storage(mod := fit_storage(mod, target), target)
-            built = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
+                check_storage(mod, target)
+            built = tvm.compile(_with_host_code(mod), target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
         with without_scope_warnings():
             return built.mod.export_library(name, fcompile=_link, target=target)
+
+
+def _with_host_code(mod: tvm.IRModule) -> tvm.IRModule:
+    """For a model with no kernel, TVM would write the library as C, which takes a compiler to link."""
+    if not any(isinstance(func, tirx.PrimFunc) for func in mod.functions.values()):
+        attributes = {"global_symbol": "nothing", "tirx.is_host_func": True}
+        mod["nothing"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr(attributes)
+    return mod
 
 
 def _link(name: str, paths: Sequence[str], target: Target) -> bytes:

@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import tvm
-from tvm import ir, relax, tirx
+from tvm import relax
 from tvm.ir.transform import Pass, Sequential, module_pass
 from tvm.relax.backend import gpu_generic
 from tvm.s_tir import dlight
 from tvm.target import Target
 
 from snaplight import targets
-from snaplight.analysis.expressions import is_call, rewrite
 from snaplight.graph import hexagon
 from snaplight.graph.half_factors import halve_factors
 from snaplight.graph.kernels import form_kernels
 from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
+from snaplight.graph.vm_storage import repair_storage
 from snaplight.records import AnyRecords
 from snaplight.schedule_rules import adreno_rules, hexagon_rules
 from snaplight.schedule_rules.base import Rule
-from snaplight.texture.scopes import is_texture
 
 
 def relax_pipeline(
@@ -45,31 +44,9 @@ def pipeline_for(target: Target, options: Options) -> Pass:
             lowering = gpu_generic.dataflow_lower_passes(target) + gpu_generic.finalize_passes(target)
             # This one turns copies into views, and a view of an image would have to keep its extents.
             lowering = [one for one in lowering if one.info.name != "RewriteDataflowReshape"]
-            return _on_physical_devices(Sequential([schedule, *lowering])(to_kernels(mod, target, options)))
+            return repair_storage(Sequential([schedule, *lowering])(to_kernels(mod, target, options)), target)
 
     return module_pass(run, opt_level=0, name="snaplight.relax_pipeline")
-
-
-def _on_physical_devices(mod: tvm.IRModule) -> tvm.IRModule:
-    """Take the storage of textures from the device that holds the buffers.
-
-    Works around TVM: each scope needs a virtual device, whose position the VM takes for that of a real one.
-    With the usual single device, textures would be allocated on the host.
-    """
-    devices = mod.global_infos.get("vdevice", ())
-    gpu = next((n for n, one in enumerate(devices) if one.target.kind.name == "opencl"), 0)
-    textures = {n for n, one in enumerate(devices) if is_texture(one.memory_scope)}
-
-    def move(call: ir.Call) -> ir.Call:
-        if not is_call(call, "vm.alloc_storage") or getattr(call.args[1], "value", None) not in textures:
-            return call
-        size, _, *rest = call.args
-        return ir.Call(call.op, [size, tirx.const(gpu, "int64"), *rest], ret_ty=call.ty)
-
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            mod[name] = rewrite(func, ir.Call, move)
-    return mod
 
 
 def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:

@@ -1,6 +1,5 @@
 """Libraries for TVM's OpenCL runtime. The wheel lacks that runtime, so they are read and not run."""
 
-import functools
 import platform
 import re
 import struct
@@ -13,10 +12,11 @@ import tvm
 from tvm import ir, relax, te
 
 import snaplight as sl
-from snaplight.analysis.expressions import is_call, rewrite
+from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.cli import main
-from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes
+from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes, separate_constants
 from snaplight.runtime.plan import Image
+from snaplight.texture.scopes import GLOBAL, TEXTURE_SCOPES, image_extents
 from tests.support import prim_func, random, relax_module
 
 SHAPE = 1, 8, 6, 64
@@ -142,6 +142,29 @@ def test_refusals(model, tmp_path, name, host, message):
     assert not list(tmp_path.iterdir())
 
 
+def identity():
+    return onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> net (float[2] x) => (float[2] y) { y = Identity(x) }'
+    )
+
+
+@pytest.mark.parametrize(("target", "host"), [("adreno-740", "android"), ("hexagon-v68", None)])
+def test_a_model_with_no_kernels(tmp_path, target, host):
+    sl.compile(identity(), target).export(path := tmp_path / "net.so", host)
+    assert "__tvm_ffi__library_bin" in symbols(path)
+
+
+def test_the_models_own_files_are_not_replaced(tmp_path):
+    onnx.save(identity(), source := tmp_path / "net.onnx")
+    (records := tmp_path / "net.records").touch()
+    model = sl.compile(source, records=records)
+    for path in (source, records):
+        with pytest.raises(sl.InputError, match="would overwrite"):
+            model.export(path)
+        path.unlink()
+    model.export(tmp_path / "net.plan")
+
+
 def test_a_failure_keeps_the_old_file(model, tmp_path, monkeypatch):
     (path := tmp_path / "net.so").write_text("old")
     monkeypatch.setattr("snaplight.runtime.hexagon.tools.find_zig", lambda: "false")
@@ -150,12 +173,19 @@ def test_a_failure_keeps_the_old_file(model, tmp_path, monkeypatch):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
-def test_storage_is_cut_to_what_its_images_need(lowered):
+def test_storage_is_cut_to_what_its_images_need(lowered, monkeypatch):
     tensor = Image(64, 6, 2, "float32").nbytes
-    fitted = fit_storage(lowered, sl.target())
-    check_storage(fitted, sl.target())
-    assert planned_bytes(fitted) == 3 * tensor  # two that take turns, and the output
-    assert planned_bytes(lowered) == 9 * tensor, "TVM no longer plans too much, so the work-around can go"
+    check_storage(lowered, sl.target())
+    assert planned_bytes(lowered) == 3 * tensor  # two that take turns, and the output
+    monkeypatch.setattr("snaplight.graph.vm_storage.fit_storage", lambda mod, _: mod)
+    unfitted = sl.relax_pipeline("adreno-740")(network())
+    assert planned_bytes(unfitted) == 9 * tensor, "TVM no longer plans too much, so the work-around can go"
+
+
+def test_storage_is_cut_in_every_function(lowered):
+    mod = network()
+    mod["other"] = network()["main"].with_attr("global_symbol", "other")
+    assert planned_bytes(sl.relax_pipeline("adreno-740")(mod)) == 2 * planned_bytes(lowered)
 
 
 def test_rows_are_padded_for_the_device(lowered):
@@ -186,17 +216,34 @@ def test_a_tensor_in_another_scope_than_its_kernels_is_refused(lowered):
         check_storage(changed(lowered, ir.Call, to_buffer), sl.target())
 
 
-def test_equal_constants_in_two_scopes_are_refused(lowered):
-    by_scope = {one.memory_scope: one for one in lowered.global_infos["vdevice"]}
-    devices = [by_scope["global.texture-weight"], by_scope["global.texture"]]
+def stored_scopes(path, capfd):
+    """The scope of each constant, which the VM logs as it loads them."""
+    capfd.readouterr()
+    executable = embedded_modules(path)["relax.VMExecutable"]
+    tvm.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(executable)
+    return sorted(re.findall(r"Scope Loaded: *(\S+)", capfd.readouterr().err))
 
-    @functools.cache
-    def zeros(constant):
-        if not isinstance(constant.ty, relax.TensorType):
-            return constant
-        shape = tuple(map(int, constant.ty.shape.values))
-        array = tvm.runtime.tensor(np.zeros(shape, "float32"))
-        return ir.GenericConst(array, relax.TensorType(shape, "float32", devices.pop(0)))
 
-    with pytest.raises(sl.LoweringError, match="equal constants"):
-        check_storage(changed(lowered, ir.GenericConst, zeros), sl.target())
+def test_equal_constants_keep_their_own_scopes(tmp_path, monkeypatch, capfd):
+    def build(x):  # packed, both constants are ones of shape (2, 3, 3, 4)
+        x = relax.op.nn.conv2d(x, relax.const(np.ones((8, 1, 3, 3), "float32")), groups=8)
+        return x + relax.const(np.ones((8, 3, 3), "float32"))
+
+    model, path = sl.compile(relax_module(build, x=(2, 8, 5, 5))), tmp_path / "net.so"
+    model.export(path, "android")
+    assert stored_scopes(path, capfd) == ["global.texture", "global.texture-weight"]
+    monkeypatch.setattr("snaplight.graph.vm_storage.separate_constants", lambda mod: mod)
+    model.export(path, "android")
+    merged = stored_scopes(path, capfd)
+    assert len(merged) == 1, "TVM no longer merges constants across scopes, so the work-around can go"
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 4), (1, 2, 3, 5, 4)])
+def test_a_separated_constant_has_the_same_image(shape):
+    data = tvm.runtime.tensor(np.full(shape, np.nan, "float32"))
+    devices = [relax.VDevice(sl.target(), 0, scope) for scope in (GLOBAL, *TEXTURE_SCOPES)]
+    constants = [ir.GenericConst(data, relax.TensorType(shape, "float32", one)) for one in devices]
+    mod = separate_constants(relax_module(lambda x: relax.Tuple(constants), dataflow=False, x=shape))
+    stored = {one.ty.vdevice.memory_scope: one.value.shape for one in find(mod["main"], ir.GenericConst)}
+    assert len(set(stored.values())) == len(devices)
+    assert all(image_extents(stored[one], one) == image_extents(shape, one) for one in TEXTURE_SCOPES)

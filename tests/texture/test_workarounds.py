@@ -10,7 +10,7 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 
 import snaplight as sl
 from snaplight.analysis.expressions import dtype_of, find, is_call
-from snaplight.graph import pipeline as relax_pipeline
+from snaplight.graph import vm_storage
 from snaplight.texture import lowering, pipeline
 from snaplight.texture.scopes import GLOBAL, TEXTURE
 from tests.support import prim_func, random, relax_module, run, scheduled
@@ -115,7 +115,7 @@ def test_a_texture_allocation_does_not_lower(monkeypatch):
 
 def test_a_scope_is_taken_for_a_device(monkeypatch):
     """`_on_physical_devices`."""
-    monkeypatch.setattr(relax_pipeline, "_on_physical_devices", lambda mod: mod)
+    monkeypatch.setattr(vm_storage, "_on_physical_devices", lambda mod: mod)
     mod = relax_module(lambda x, w: op.nn.conv2d(x, w), x=(1, 4, 5, 5), w=(4, 4, 3, 3))
     lowered = sl.relax_pipeline("adreno-740")(mod)["main"].script()
     assert re.search(r"alloc_storage\(R.shape\(\[\d+\]\), [1-9]", lowered)
