@@ -115,6 +115,14 @@ def test_an_android_runner_is_built_and_pushed_once(tmp_path, monkeypatch):
     assert built_runner(ANDROID).read_text() == runner.read_text()
 
 
+def test_other_users_of_a_phone_cannot_read_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANDROID_NDK_ROOT", ndk(tmp_path / "ndk"))
+    (folder := tmp_path / "data/local/tmp/snaplight").mkdir(parents=True)
+    folder.chmod(0o777)
+    install(Phone("A"))
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
 def test_the_sdks_newest_ndk_is_found(tmp_path):
     for version in ("9.0.1", "27.1.5", "26.3.2"):
         ndk(tmp_path / "sdk/ndk" / version)

@@ -22,11 +22,13 @@ LIBRARIES = (
 )
 KEPT_DAYS = 7  # since a cached binary or weight was last used
 
+# The folder holds the user's weights. adb's shell makes files that all can read, a phone's apps included.
 _SURVEY = f"""
 abi=$(getprop ro.product.cpu.abi 2>/dev/null)
 folder=${{XDG_CACHE_HOME:-$HOME/.cache}}/snaplight/device
 [ -z "$abi" ] || folder=/data/local/tmp/snaplight
 mkdir -p "$folder/cache" && cd "$folder" || exit
+chmod 700 .
 find cache -type f -mtime +{KEPT_DAYS} -delete
 printf '%s\\n' "$abi" "$(uname -m)" "$(getprop ro.build.fingerprint 2>/dev/null)" "$folder" runner-*
 """
