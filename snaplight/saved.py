@@ -14,7 +14,7 @@ from snaplight.errors import InputError, ModelError
 from snaplight.graph.reports import KernelReport, kernel_table, packet_table
 from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import ordered_inputs
-from snaplight.runtime.plan import Launch, LaunchPlan
+from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
 from snaplight.runtime.plan_file import read_plan
 from snaplight.runtime.replay import Progress
 from snaplight.runtime.runners import Runner, open_runner
@@ -65,6 +65,8 @@ class SavedModel:
         noted = zip(plan.launches, notes.get("kernels") or [{}] * len(plan.launches), strict=True)
         self.kernels = tuple(_report(plan, launch, note) for launch, note in noted)
         self._runners: dict[str | None, Runner | Emulator] = {}
+        if any(isinstance(one, HexagonKernel) != bool(self.hexagon) for one in plan.kernels):
+            raise ValueError("the kernels are for another kind of chip")
 
     def run(self, inputs: Mapping[str, ArrayLike], device: str | None = None) -> list[np.ndarray]:
         arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
@@ -112,4 +114,9 @@ def _report(plan: LaunchPlan, launch: Launch, note: Mapping[str, Any]) -> Kernel
         converts=False,
     )
     names = {one.name for one in fields(blank)} - {"global_size", "local_size"}
-    return replace(blank, **{name: value for name, value in note.items() if name in names})
+    noted = {name: value for name, value in note.items() if name in names}
+    for name, value in noted.items():
+        default = getattr(blank, name)
+        if not isinstance(value, int | float | None if default is None else type(default)):
+            raise TypeError(f"{name} cannot be {value!r}")
+    return replace(blank, **noted)

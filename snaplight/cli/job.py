@@ -13,13 +13,17 @@ import snaplight as sl
 from snaplight.cli.inputs import given_inputs
 from snaplight.cli.progress import Progress
 from snaplight.device_target import target_for, target_name
+from snaplight.errors import InputError
 from snaplight.graph.onnx_import import onnx_inputs, read_onnx
+from snaplight.runtime.plan_file import is_plan_file
 from snaplight.targets import is_hexagon
 
 
 class Job:
     def __init__(self, args: Namespace) -> None:
         self._args = args
+        if is_plan_file(args.model):
+            raise InputError(f"{args.command} needs the ONNX file, and {args.model} is a compiled plan")
         device = getattr(args, "device", None)
         self.target = target_for(args.target, device)
         args.target = args.target or target_name(device)  # as the reports show it

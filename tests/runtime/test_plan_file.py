@@ -110,6 +110,9 @@ def test_a_cut_or_changed_file_is_refused_or_unharmed(tmp_path):
         (lambda plan: plan["inputs"][0].update(shape=[999]), [], "damaged"),
         (lambda plan: plan["constants"][0].update(dtype="object"), [], "damaged"),
         (lambda plan: plan["notes"].update(kernels=[1]), [], "damaged"),
+        (lambda plan: plan["notes"]["kernels"][0].update(estimated_microseconds="x"), [], "damaged"),
+        (lambda plan: plan["notes"]["kernels"][0].update(declined=3), [], "damaged"),
+        (lambda plan: plan["notes"].update(hexagon={"version": 68, "vtcm_bytes": 0}), [], "damaged"),
         (id, ["--check"], "needs the ONNX file"),
         (id, ["--dtype", "float16"], "already compiled"),
         (id, ["--shape", "x=2,8,3,3"], "'x'"),
@@ -119,6 +122,12 @@ def test_refusals_are_one_line(tmp_path, capsys, change, words, message):
     assert main(["run", str(edited(tmp_path / "net.plan", change)), *words]) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1) and message in err
+
+
+@pytest.mark.parametrize("words", [["compile", "-o"], ["tune", "--records"]])
+def test_a_plan_cannot_be_compiled_or_tuned(tmp_path, capsys, words):
+    assert main([*words, str(tmp_path / "out"), str(VERSION_1)]) == 2
+    assert f"{words[0]} needs the ONNX file" in capsys.readouterr().err
 
 
 def test_missing_and_foreign_files(tmp_path):
