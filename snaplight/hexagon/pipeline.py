@@ -11,6 +11,7 @@ from snaplight.hexagon.allocation import align_params, lower_allocations
 from snaplight.hexagon.library_calls import keep_vector_copies, widen_half_maths
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
+from snaplight.hexagon.stores import order_stores
 from snaplight.hexagon.tails import mask_odd_vectors, split_tails
 
 
@@ -48,6 +49,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             loop.StmtSimplify(),
             loop.RemoveNoOp(),
             block.RewriteUnsafeSelect(),
+            _each(order_stores),
             _each(mask_odd_vectors),
             _each(keep_vector_copies),
             _each(lower_allocations),

@@ -216,3 +216,9 @@ def test_missing_tools_say_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(sl.DeviceError, match="apt install qemu-user"):
         model.run(inputs)
+
+
+def test_bfloat16_tensors():
+    x = te.placeholder((70,), "bfloat16", "x")
+    given = np.arange(70).astype("bfloat16")
+    assert (run(prim_func(x, te.compute(x.shape, lambda i: x[i] + x[i])), given).output == given * 2).all()

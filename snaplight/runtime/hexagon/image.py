@@ -27,6 +27,7 @@ _TENSOR = struct.Struct("<IiiiBBHII4xQ")  # DLTensor
 _ANY = struct.Struct("<i4xQ")  # TVMFFIAny
 _HEXAGON_DEVICE, _TENSOR_POINTER = 16, 7  # kDLHexagon, kTVMFFIDLTensorPtr
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # DLDataTypeCode, by numpy's kind
+_BFLOAT = 4  # kDLBfloat, which has no kind
 
 
 class Image:
@@ -89,7 +90,7 @@ class Image:
 
         def tensor(number: int, shape: Sequence[int], dtype: np.dtype) -> bytes:
             where = BASE + self.offsets.get(number, 0), _HEXAGON_DEVICE, 0
-            element = _TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1
+            element = _BFLOAT if dtype.name == "bfloat16" else _TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1
             extents = add(np.array(shape, "<i8").tobytes())
             return _ANY.pack(_TENSOR_POINTER, add(_TENSOR.pack(*where, len(shape), *element, extents, 0, 0)))
 
