@@ -140,7 +140,7 @@ def _run_tuning(options: argparse.Namespace) -> list[str]:
     path, plot = (one.with_stem(f"{one.stem}-tuning") for one in (options.json, options.chart))
     sections: list[tuning.Section] = []
     _write(path, tuning.to_json(sections))
-    print("Each cost is shown as its excess over the best of all the plans, by trials a kernel.", flush=True)
+    print("Each cost is shown as its excess over the exhaustive best, by trials a kernel.", flush=True)
     for section in tuning.run_sections(options.gpu or 740, options.device, _progress):
         sections.append(section)
         _write(path, tuning.to_json(sections))

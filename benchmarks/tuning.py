@@ -29,6 +29,7 @@ from snaplight.runtime.plan import LaunchPlan
 from snaplight.tuning.measurers import Identity
 
 TRIALS = (0, 4, 8, 16, 32)  # for each kernel: the columns of the table
+HEXAGON_TRIALS = 32  # where that search ends, since each plan takes seconds to build and count
 ADRENO_LAYERS = suites.HELD_OUT_LAYERS
 # None of these is in the Hexagon suite, on which that planner was developed.
 HEXAGON_PROBLEMS = (
@@ -127,10 +128,12 @@ def adreno_curve(layer: str, gpu: int, device: str | None, trials: int = sys.max
     return curve
 
 
-def hexagon_curve(problem: Conv | Matmul, trials: int = sys.maxsize) -> Curve:
+def hexagon_curve(problem: Conv | Matmul) -> Curve:
     with tempfile.TemporaryDirectory() as folder:
         model, _ = problem.build()
-        return _curve(str(problem), model, Path(folder, "records"), trials, None, {"target": hexagon.CHIP})
+        return _curve(
+            str(problem), model, Path(folder, "records"), HEXAGON_TRIALS, None, {"target": hexagon.CHIP}
+        )
 
 
 def run_sections(gpu: int, device: str | None, progress: Callable[[str], None]) -> Iterator[Section]:
