@@ -53,7 +53,9 @@ class DeviceMeasurer:
     def identify(self) -> Identity:
         device = device_of(self._device)
         self._identity = device.identity
-        return Identity(device.identity, device.adreno and f"adreno-{device.adreno}")
+        # Over RPC, many Adrenos give no number. They steer the target that they were tuned for.
+        is_adreno = "adreno" in device.name.lower()
+        return Identity(device.identity, f"adreno-{device.adreno or 'unknown'}" if is_adreno else None)
 
     def load(self, plan: LaunchPlan) -> Loaded:
         # An open runner keeps its server from going back to the tracker between trials.

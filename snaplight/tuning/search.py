@@ -17,7 +17,7 @@ from snaplight.tuning.kernels import Kernel
 from snaplight.tuning.log import Log
 from snaplight.tuning.measurers import Identity, Measurer
 from snaplight.tuning.trials import Trials
-from snaplight.tuning.worker import START_SECONDS, Failed, Worker
+from snaplight.tuning.worker import START_SECONDS, DeviceFailed, Failed, Worker
 
 Busy = dict[str, set[str]]  # by kernel, the plans that are being measured
 PATIENCE = 4  # timeouts, for a plan that is known to be good: its server may be waiting out a hang
@@ -133,7 +133,7 @@ class Search:
                     return history, settings
         return None
 
-    def _try(self, worker: Worker, history: History, settings: Data) -> None:
+    def _try(self, worker: Worker, history: History, settings: Data, may_retry: bool = True) -> None:
         kernel, best, blank = history.kernel, history.best, history.blank
         try:
             if settings == best.plan:
@@ -145,6 +145,9 @@ class Search:
             )
         except Failed as error:
             culprit, failure = self._blame(worker, history) or (settings, error)
+            if may_retry and failure is error and isinstance(error, DeviceFailed):
+                self._try(worker, history, settings, may_retry=False)  # a failure on file is for good
+                return
             record = replace(blank, plan=culprit, relative=None, failure=str(failure))
         with self._lock:
             self.log.add(record)

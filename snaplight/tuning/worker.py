@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,13 +15,17 @@ from typing import Any
 
 import cloudpickle  # unlike pickle, it can send a measurer that a script or a notebook defines
 
-from snaplight.errors import InputError, SnaplightError
+from snaplight.errors import DeviceError, InputError, SnaplightError
 
 START_SECONDS = 120.0  # to import TVM on a busy machine
 
 
 class Failed(Exception):
     """The call raised, hung or crashed. The message says which."""
+
+
+class DeviceFailed(Failed):
+    """The device raised an error, which may have been a passing one such as a dropped connection."""
 
 
 class Closed(Exception):
@@ -72,7 +77,7 @@ class Worker:
             self._scratch = tempfile.TemporaryDirectory(prefix="snaplight-", ignore_cleanup_errors=True)
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._scratch.name],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,  # drivers print there, and it may be holding JSON
                     stderr=subprocess.DEVNULL,
@@ -116,19 +121,19 @@ def _serve(connection: Connection) -> None:
         except Exception as error:  # compilers and drivers raise anything
             first_line = str(error).strip().partition("\n")[0]
             is_plain = isinstance(error, SnaplightError) and first_line
-            connection.send(
-                (None, Failed(first_line if is_plain else f"{type(error).__name__}: {first_line}"))
-            )
+            kind = DeviceFailed if isinstance(error, DeviceError) else Failed
+            connection.send((None, kind(first_line if is_plain else f"{type(error).__name__}: {first_line}")))
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(scratch: str) -> None:
     """Standard input closes when the tuner dies, however it does."""
     os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     from snaplight.tuning import worker  # so that exceptions are of the classes that the parent knows
 
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[sys.argv[2]], daemon=True).start()
     worker._serve(Connection(int(sys.argv[1])))

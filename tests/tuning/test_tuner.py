@@ -18,6 +18,8 @@ from benchmarks.hexagon.problems import Matmul
 from benchmarks.layers import Layer
 from snaplight.cli import main
 from snaplight.records import read_records
+from snaplight.schedule_rules.recorded import steered_target
+from snaplight.tuning import measurers
 from snaplight.tuning.measurers import DeviceMeasurer, measurers_for
 from tests.runtime.test_rpc import at  # noqa: F401
 from tests.support import assert_close, conv2d, prim_func, relax_module, run
@@ -107,6 +109,27 @@ def test_a_lost_device_blames_no_plan(path, kernel):
     with pytest.raises(sl.DeviceError, match=r"the phone is gone.*the same command resumes"):
         sl.tune(convs(), records=path, trials=2, measurer=gone)
     assert plans_in(path) == [kernel.space[0]]
+
+
+def test_a_passing_device_error_does_not_ban_a_plan(path, kernel, tmp_path):
+    mark, flag = marks(kernel, 2)[1], tmp_path / "dropped"
+
+    class Flaky(Fake):
+        def load(self, plan):
+            if fingerprint(plan) == mark and not flag.exists():
+                flag.touch()
+                raise sl.DeviceError("the connection dropped")
+            return super().load(plan)
+
+    sl.tune(convs(), records=path, trials=1, measurer=Flaky())
+    assert flag.exists()
+    assert [record.failure for record in read_records(path)] == [None, None]
+
+
+def test_an_adreno_that_gives_no_number_still_steers_builds(monkeypatch):
+    unnumbered = replace(measurers.device_of(None), name="QUALCOMM Adreno(TM)")
+    monkeypatch.setattr(measurers, "device_of", lambda _: unnumbered)
+    assert steered_target(DeviceMeasurer().identify().chip, "adreno-650") == "adreno-650"
 
 
 def test_tuning_again_retires_a_winner_that_is_no_longer_valid(path, kernel):
