@@ -152,6 +152,20 @@ def test_pools(seed):
     assert reference.steps_from(ran.output, sums / counts * given.scale / output.scale, output) <= 1
 
 
+@pytest.mark.parametrize("rule", ["window", "reduction"])
+@pytest.mark.parametrize(("fold", "dtype", "start"), [("max", "int8", 50), ("min", "uint8", 130)])
+def test_a_maximum_or_minimum_includes_its_initial_value(rule, fold, dtype, start):
+    x, rows = integers((22, 64) if rule == "window" else (3, 64), dtype), 20 if rule == "window" else 1
+    reducer = te.comm_reducer(lambda a, b: getattr(tirx, fold)(a, b), lambda kind: tirx.const(start, kind))
+
+    def define(x):
+        tap = te.reduce_axis((0, 3))
+        return te.compute((rows, 64), lambda row, channel: reducer(x[row + tap, channel], tap))
+
+    expected = getattr(np, fold)([x[tap : tap + rows] for tap in range(3)], axis=0, initial=start)
+    np.testing.assert_array_equal(computed(rule, define, x).output, expected)
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "axis", "fold"),
     [

@@ -155,15 +155,17 @@ class _Block:
             if self.window.is_sum:
                 totals = self._sums(starts, list(offsets), inputs)
             else:
-                fold = functools.partial(
-                    hvx.lanewise, self.window.reduction.fold.combine, dtype_of(epilogue.total)
-                )
-                totals = [
-                    program.let(functools.reduce(fold, (program.load(inputs.buffer, one) for one in offsets)))
-                ]
+                totals = [self._extreme([program.load(inputs.buffer, one) for one in offsets])]
             vectors = self._lanes({epilogue.total: totals}).vectors(epilogue.value)
             offset = results.offset + number * VECTOR_BYTES
             program.store_all(results.buffer, offset, zipped(program, vectors, WORD_BYTES), VECTOR_BYTES)
+
+    def _extreme(self, taps: list[Vector]) -> Vector:
+        fold, dtype = self.window.reduction.fold, dtype_of(self.blocks.epilogue.total)
+        limits = np.iinfo(dtype)
+        if not is_constant(fold.identity, limits.min if fold.combine is tirx.Max else limits.max):
+            taps = [*taps, hvx.splat_bytes(fold.identity)]
+        return self.program.let(functools.reduce(functools.partial(hvx.lanewise, fold.combine, dtype), taps))
 
     def _sums(self, starts: Parts, offsets: list[Expr], inputs: Access) -> Parts:
         program, weight = self.program, self.window.weight
