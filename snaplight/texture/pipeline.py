@@ -18,6 +18,7 @@ from snaplight.errors import LoweringError, SnaplightError
 from snaplight.targets import Limits
 from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
+from snaplight.texture.constants import with_exact_constants
 from snaplight.texture.flat import FLAT, flatten_layers
 from snaplight.texture.flattening import hide_divisions, show_divisions
 from snaplight.texture.lowering import guard_buffer_selects, lower_textures
@@ -150,7 +151,7 @@ def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if len(func.params) > (most := Limits.of(func.attrs["target"]).arguments):
         name = func.attrs["global_symbol"]
         raise LoweringError(f"{name} takes {len(func.params)} arguments, but the target allows {most}")
-    func = with_valid_names(func)
+    func = with_valid_names(func.with_body(with_exact_constants(func.body)))
     if not any(is_texture(getattr(param.ty, "storage_scope", "")) for param in func.params):
         return func
     return func.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(ALWAYS_SAMPLE), func.body))
