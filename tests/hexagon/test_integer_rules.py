@@ -21,6 +21,7 @@ def computed(rule, define, *arrays, target="hexagon-v68"):
     tensors = [te.placeholder(one.shape, str(one.dtype), f"in{n}") for n, one in enumerate(arrays)]
     ran = run(te.create_prim_func([*tensors, define(*tensors)]), *arrays, target=target)
     assert [kernel.rule for kernel in ran.kernels] == [rule] and not ran.kernels[0].stand_in
+    assert "=" not in str(ran.kernels[0].plan)  # as a dataclass would print
     return ran
 
 

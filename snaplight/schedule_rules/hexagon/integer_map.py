@@ -29,6 +29,9 @@ class WholeVectors:
 
     microseconds: None = None
 
+    def __str__(self) -> str:
+        return "whole vectors"
+
 
 @dataclass(frozen=True, eq=False)
 class Maps:

@@ -34,6 +34,9 @@ class WindowPlan:
     channels: int  # side by side in a vector; the rest of it is further pixels
     microseconds: None = None
 
+    def __str__(self) -> str:
+        return f"{VECTOR_BYTES // self.channels} pixels x {self.channels} channels a vector"
+
 
 class Window(HexagonRule[IntegerWindow, WindowPlan]):
     """A sum takes four taps at a time, transposed so that each word has one channel's for `vrmpy`."""

@@ -13,6 +13,7 @@ from snaplight.analysis.expressions import Buffer, Expr, dtype_of, index, load, 
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.strides import Access, Offset, dense
 from snaplight.hexagon.allocation import VTCM
+from snaplight.hexagon.stores import store_barrier
 from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.schedule_rules.hexagon.vtcm import staged_loop
@@ -150,14 +151,9 @@ class Program:
             self.store(buffer, offset + first, vector, count - first)
 
     def finish_vector_stores(self, buffer: Buffer) -> None:
-        """Call this before scalar stores that overwrite what vectors have stored.
-
-        Works around LLVM 22, which puts two such stores in one packet, where the vector lands last. Cleaning
-        a cache line takes the vector's slot, and no store moves across it.
-        """
+        """Call this before scalar stores that overwrite what vectors have stored."""
         if buffer in self._stored:
-            address = tirx.address_of(self.read(buffer, 0))
-            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.hexagon.Y2.dccleana", address)))
+            self.add(store_barrier(buffer))
 
     def read(self, buffer: Buffer, offset: Offset, count: int = 1) -> Expr:
         return load(buffer, _flat(buffer, offset, count))
