@@ -54,6 +54,11 @@ class ActivationLayout:
     def block_elements(self) -> int:
         return math.prod(self.block_shape)
 
+    @property
+    def block_extents(self) -> tuple[int, ...]:
+        """What a block covers of N, H, W and C."""
+        return 1, BLOCK_HEIGHT, self.width, BLOCK_CHANNELS
+
     def index_map(self, n: Index, h: Index, w: Index, c: Index) -> tuple[Index, ...]:
         """Four indices into the table, then those within the block. Suits `transform_layout`."""
         table = n, h // BLOCK_HEIGHT, w // self.width, c // BLOCK_CHANNELS
@@ -76,6 +81,13 @@ class ActivationLayout:
         """An element's block, and its offset there."""
         at = self.index_map(n, h, w, c)
         return row_major(at[:4], self.table_shape(shape)), row_major(at[4:], self.block_shape)
+
+    def element_at(self, shape: Sequence[int], block: Index, offset: Index) -> tuple[Index, ...]:
+        """The inverse of `locate`. Padding gives indices past the tensor's edge."""
+        row, column, channel, *neighbour = _unravelled(offset, self.block_shape)
+        within = 0, row, column * self.interleave + sum(neighbour), channel
+        parts = zip(_unravelled(block, self.table_shape(shape)), self.block_extents, within, strict=True)
+        return tuple(number * extent + inner for number, extent, inner in parts)
 
     def _in_block(self, row: Index, column: Index, channel: Index, neighbour: Index) -> tuple[Index, ...]:
         return (row, column, channel, neighbour) if self.interleave > 1 else (row, column, channel)
@@ -185,6 +197,10 @@ def chunkify(weights: np.ndarray) -> list[np.ndarray]:
     flat = np.zeros(ends[-1], weights.dtype)
     flat[layout.index_map(*every_index(weights.shape))] = weights
     return np.split(flat, ends[:-1])
+
+
+def _unravelled(position: Index, shape: Sequence[int]) -> list[Index]:
+    return [position // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
 
 
 def _four_extents(shape: Sequence[int], axes: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Float16 tensors behind pointer tables, as operands for TOPI's convs or for any other compute."""
+"""Float16 and 8-bit tensors behind pointer tables, as operands for TOPI's convs or for any other compute."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import numpy as np
 from tvm import te
 
 from snaplight.analysis.expressions import Expr
+from snaplight.analysis.windows import BYTES
 from snaplight.errors import InputError
+from snaplight.hexagon.blocks import from_blocks
 from snaplight.hexagon.halves import half_of
 from snaplight.hexagon.layouts import ACTIVATIONS_16BIT, BLOCK_CHANNELS, WeightLayout, ceil_div
-from snaplight.hexagon.pointers import word_at
+from snaplight.hexagon.pointers import byte_at, word_at
 from snaplight.hexagon.tensors import DiscontiguousTensor, RowMajor
 
 
@@ -22,8 +24,8 @@ class TableOperand:
     """
 
     def __init__(self, name: str, like: DiscontiguousTensor) -> None:
-        if like.dtype != np.float16 or isinstance(like.layout, RowMajor):
-            raise InputError(f"operand {name!r} must be float16 activation blocks or weight chunks")
+        if like.dtype.name not in ("float16", *BYTES) or isinstance(like.layout, RowMajor):
+            raise InputError(f"operand {name!r} must be float16 or 8-bit activation blocks, or weight chunks")
         self._like = like
         self._table = te.placeholder(like.physical_shape[:1], "uint32", name)
         self._storage = te.placeholder(like.storage.data.shape, "uint8", f"{name}_storage")
@@ -31,6 +33,8 @@ class TableOperand:
         self.tables = {name: self._storage.name}  # for `Model.run`
         if isinstance(like.layout, WeightLayout):
             self.tensor = _weights(self._table, like.layout)
+        elif like.dtype.name in BYTES:
+            self.tensor = from_blocks(_byte_blocks(self._table, like), like.shape)
         else:
             self.tensor = _activations(self._table, like.shape)
 
@@ -38,7 +42,7 @@ class TableOperand:
         """What to pass for `params`. The blocks may lie elsewhere than those that it was made with."""
         like = self._like
         if (tensor.shape, tensor.dtype, tensor.layout) != (like.shape, like.dtype, like.layout):
-            raise InputError(f"operand {self._table.name!r} takes float16{like.shape} in {like.layout}")
+            raise InputError(f"operand {self._table.name!r} takes {like.dtype}{like.shape} in {like.layout}")
         return {self._table.name: tensor.offset_table, self._storage.name: tensor.storage.data}
 
 
@@ -49,6 +53,13 @@ def _activations(table: te.Tensor, shape: Sequence[int]) -> te.Tensor:
 
     whole = te.compute(_in_whole_blocks(shape), element, f"{table.name}_blocks")
     return te.compute(shape, lambda *at: whole[at], f"{table.name}_nhwc")
+
+
+def _byte_blocks(table: te.Tensor, like: DiscontiguousTensor) -> te.Tensor:
+    def element(block: Expr, offset: Expr) -> Expr:
+        return byte_at(table[block], offset, like.dtype.name)
+
+    return te.compute(like.physical_shape, element, f"{table.name}_blocks")
 
 
 def _weights(table: te.Tensor, layout: WeightLayout) -> te.Tensor:

@@ -12,8 +12,16 @@ _MOST_WORDS = 2**29  # a bound on any block, in a 32-bit address space
 
 
 def word_at(pointer: Expr, offset: Expr) -> Expr:
-    """Word `offset` of the vector-aligned block at a 32-bit address, or zero if that is null."""
-    return tirx.call_pure_extern("uint32", _LOAD, pointer, offset)
+    """Word `offset` of the vector-aligned block at a 32-bit address, or zero if that is null.
+
+    A ramp of offsets gives a vector of words.
+    """
+    lanes = f"x{offset.lanes.value}" if isinstance(offset, tirx.Ramp) else ""
+    return tirx.call_pure_extern(f"uint32{lanes}", _LOAD, pointer, offset)
+
+
+def byte_at(pointer: Expr, offset: Expr, dtype: str) -> Expr:
+    return (word_at(pointer, offset // 4) >> (offset % 4 * 8).astype("uint32")).astype(dtype)
 
 
 def lower_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -50,7 +58,9 @@ def _with_blocks(store: tirx.BufferStore) -> tirx.Stmt:
         block = tirx.decl_buffer([_MOST_WORDS], "uint32", "block", data_alignment=HVX_BYTES, layout=None)
         address = ir.Call(ir.Op.get("tirx.reinterpret"), [pointer.astype("uint64")], ret_ty=block.data.ty)
         declarations.append(tirx.DeclBuffer(block, data=address))
-        return tirx.if_then_else(pointer != 0, load(block, [offset]), tirx.const(0, "uint32"))
+        zero = tirx.const(0, "uint32")
+        null = tirx.Broadcast(zero, offset.lanes) if isinstance(offset, tirx.Ramp) else zero
+        return tirx.if_then_else(pointer != 0, load(block, [offset]), null)
 
     store = rewrite(store, ir.Call, through_buffer)
     return tirx.stmt_seq(*declarations, store)

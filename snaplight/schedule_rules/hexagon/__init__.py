@@ -5,6 +5,7 @@ from snaplight.schedule_rules.base import with_records
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.fallback import Fallback
 from snaplight.schedule_rules.hexagon.float_product import FloatProduct
+from snaplight.schedule_rules.hexagon.integer_blocks import Blocks
 from snaplight.schedule_rules.hexagon.integer_map import Elementwise, Reduction
 from snaplight.schedule_rules.hexagon.integer_product import Product
 from snaplight.schedule_rules.hexagon.integer_window import Window
@@ -15,12 +16,6 @@ def hexagon_rules(records: AnyRecords = None) -> list[HexagonRule]:
 
     `records` is a file from `snaplight tune`, whose best plans replace the default ones.
     """
-    rules: list[HexagonRule] = [
-        FloatProduct(),
-        Window(),
-        Product(),
-        Reduction(),
-        Elementwise(),
-        Fallback(),
-    ]
+    integer: list[HexagonRule] = [Window(), Product(), Reduction(), Elementwise()]
+    rules: list[HexagonRule] = [FloatProduct(), Blocks(integer), *integer, Fallback()]
     return with_records(rules, records)

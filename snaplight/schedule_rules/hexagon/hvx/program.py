@@ -9,7 +9,20 @@ from collections.abc import Iterator, Sequence
 from tvm import ir, s_tir, tirx
 from tvm.sym import Analyzer
 
-from snaplight.analysis.expressions import Buffer, Expr, dtype_of, index, load, new_buffer, shape_of
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    dtype_of,
+    flatten,
+    index,
+    is_constant,
+    load,
+    new_buffer,
+    rewrite,
+    shape_of,
+    substitute,
+)
+from snaplight.analysis.parsing import statements
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.strides import Access, Offset, dense
 from snaplight.hexagon.allocation import VTCM
@@ -35,9 +48,20 @@ class Program:
         self._ranges = Analyzer()
         self._stored: set[Buffer] = set()
 
-    def schedule(self, func: tirx.PrimFunc) -> s_tir.Schedule:
-        """`func` with these statements as its body."""
-        body = tirx.stmt_seq(*map(tirx.AllocBuffer, self._scratch), *self._scopes[0])
+    def schedule(self, func: tirx.PrimFunc, temporaries: Sequence[Buffer] = ()) -> s_tir.Schedule:
+        """`func` with these statements as its body. `temporaries` are those of its own that they use."""
+        # TVM cuts a temporary down to the indices that are used, so its last axis must hold all of it.
+        flat = {one: _in_one_row(one) for one in temporaries}
+
+        def flattened(at: ir.TensorLoad) -> Expr:
+            if at.source not in flat or all(is_constant(one, 0) for one in list(at.indices)[:-1]):
+                return at
+            return self.read(at.source, flatten(at.indices, shape_of(at.source)))
+
+        own = self._scopes[0]
+        if flat:
+            own = substitute(rewrite(own, ir.TensorLoad, flattened), flat)
+        body = tirx.stmt_seq(*map(tirx.AllocBuffer, [*self._scratch, *flat.values()]), *own)
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
         return s_tir.Schedule(func.with_body(root))
 
@@ -45,7 +69,7 @@ class Program:
         """Whole vectors and a spare one, so that a vector may start at any of the `count` elements."""
         lanes = VECTOR_BYTES // item_bytes(dtype)
         shape = [(math.ceil(count / lanes) + 1) * lanes]
-        self._scratch.append(tirx.decl_buffer(shape, dtype, name, data_alignment=VECTOR_BYTES, layout=None))
+        self._scratch.append(_aligned(name, shape, dtype))
         return self._scratch[-1]
 
     def table(self, name: str, axes: Sequence[Axis], dtype: str) -> Access:
@@ -60,6 +84,10 @@ class Program:
 
     def add(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].append(statement)
+
+    def include(self, other: s_tir.Schedule) -> None:
+        """Add the statements of another program's schedule."""
+        self._scopes[-1].extend(statements(other.mod["main"].body.block.body))
 
     def let(self, value: Expr) -> Expr:
         if isinstance(value, ir.Var | tirx.IntImm):
@@ -182,6 +210,15 @@ class Register:
 
 def item_bytes(dtype: str) -> int:
     return ir.PrimType(dtype).dtype.itemsize
+
+
+def _aligned(name: str, shape: Sequence[int], dtype: str) -> Buffer:
+    return tirx.decl_buffer(list(shape), dtype, name, data_alignment=VECTOR_BYTES, layout=None)
+
+
+def _in_one_row(buffer: Buffer) -> Buffer:
+    shape = shape_of(buffer)
+    return _aligned(buffer.name, [*[1] * (len(shape) - 1), math.prod(shape)], dtype_of(buffer))
 
 
 def _flat(buffer: Buffer, offset: Offset, count: int) -> list[Expr]:
