@@ -24,6 +24,7 @@ from snaplight.analysis.windows import BYTES
 from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program
+from snaplight.schedule_rules.hexagon.hvx.quantizing import Rounding
 
 LOW_BITS = 7  # of a multiplier that is split into two signed bytes
 HIGH_PRODUCT_SHIFT = 15  # what `vmpyo` drops of a 32 by 16-bit product
@@ -47,6 +48,10 @@ class Lanes(abc.ABC):
     def byte_leaf(self, expr: Expr) -> Vector | None:
         return None
 
+    def float_leaf(self, expr: Expr) -> list[Vector] | None:
+        """The bits of a float32 tensor's elements."""
+        return None
+
     def vectors(self, expr: Expr) -> list[Vector]:
         """The lanes as they lie in memory, unless they are interleaved words."""
         return [self.bytes(expr)] if dtype_of(expr) in BYTES else self.words(expr)
@@ -60,6 +65,8 @@ class Lanes(abc.ABC):
             return self._widened(self.bytes(expr), dtype_of(expr) == "int8")
         if isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "int64":
             return self._high_product(expr.value)
+        if isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "float32":
+            return self._rounded(Rounding.of(expr.value))
         if isinstance(expr, tirx.Cast) and dtype_of(expr.value) in BYTES and dtype_of(expr) == "int32":
             return self.words(expr.value)
         if isinstance(expr, tirx.Select) and isinstance(expr.condition, COMPARISONS):
@@ -191,6 +198,12 @@ class Lanes(abc.ABC):
         if bound.min_value < -(2**15) or bound.max_value >= 2**15:
             raise Declined("it computes in int64")
         return self._each(functools.partial(hvx.call, "vmpyowh"), factor, multiplier << 16)
+
+    def _rounded(self, rounding: Rounding) -> list[Vector]:
+        parts = self.float_leaf(rounding.value)
+        if not parts or not (factors := self.leaf(rounding.factor)):
+            raise Declined("it computes in float32")
+        return rounding.words(self.program, parts, factors[0])
 
     def _looked_up(self, at: ir.TensorLoad) -> Vector:
         """`vlut32` serves 32 entries of a table at a time."""

@@ -59,7 +59,13 @@ class _MapLanes(Lanes):
     def leaf(self, expr: Expr) -> list[Expr] | None:
         if variables(expr).isdisjoint(vars_of(self._map.run)):
             return [value_at(expr, self._point)] * self.parts
-        if dtype_of(expr) != "int32" or expr not in self._map.accesses:
+        return self._words(expr, "int32")
+
+    def float_leaf(self, expr: Expr) -> list[Vector] | None:
+        return None if self.leaf(expr) else self._words(expr, "float32")
+
+    def _words(self, expr: Expr, dtype: str) -> list[Vector] | None:
+        if dtype_of(expr) != dtype or expr not in self._map.accesses:
             return None
         return [self._load(expr, first) for first in range(0, self._count, WORDS)]
 
