@@ -10,6 +10,7 @@ from tvm import te, tirx, topi
 import snaplight as sl
 from snaplight.graph import quantized
 from snaplight.graph.quantized import Quantization, Window
+from snaplight.schedule_rules.base import decide
 from snaplight.schedule_rules.hexagon.integer_product import Product
 from tests.hexagon import integers as reference
 from tests.hexagon.support import integers, run
@@ -219,6 +220,16 @@ def test_rescaling_covers_tiny_and_large_ratios():
         quantized.fixed_point(ratios),
     )
     assert reference.steps_from(ran.output, sums * ratios[:, None], output) <= 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "finish"),
+    [("default", topi.transpose), ("vrmpy", lambda sums: topi.fixed_point_multiply(sums, 1518500250, -3))],
+)
+def test_the_documented_limits_of_an_epilogue(rule, finish):
+    a, b = te.placeholder((8, 32), "uint8", "a"), te.placeholder((32, 32), "int8", "b")
+    func = te.create_prim_func([a, b, finish(topi.nn.dense(a, b, out_dtype="int32"))])
+    assert decide(func, sl.hexagon_rules(), sl.target("hexagon-v68")).rule == rule
 
 
 def test_plain_functions_stay_near_the_issue_limit():
