@@ -221,7 +221,8 @@ def bad_files():
     ("command", "cause"),
     [
         ("", "required"),
-        ("tune conv.onnx", "'tune'"),
+        ("train conv.onnx", "'train'"),
+        ("tune conv.onnx", "--records"),
         ("run", "MODEL"),
         ("explain conv.onnx --check", "--check"),
         ("run missing\n[/b].onnx", "cannot read missing\\n[/b].onnx"),
