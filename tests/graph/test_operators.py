@@ -218,6 +218,13 @@ def test_a_float16_global_average_whose_sum_passes_65504(accumulate):
     net.check(net.GlobalAveragePool(x), accumulate=accumulate, tolerance=2e-3)
 
 
+def test_a_float16_layer_of_one_pixel_multiplies_in_float32():
+    net = Net("float16")
+    x = net.given(np.full((1, 16, 1, 1), 1024, "float16"))
+    weights = np.tile(np.array([128, -127], "float16"), (8, 8))  # each product passes 65,504
+    net.check(net.Conv(x, weights.reshape(8, 16, 1, 1)), tolerance=1e-3)
+
+
 def test_a_norm_over_channels_between_convs():
     net = Net()
     net.check(net.conv(net.ReduceL2(net.conv(net.input(1, 8, 1, 2), 8, 1), [1, 2]), 3, 1))

@@ -41,7 +41,13 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
 
     def match(self, func: tirx.PrimFunc) -> tuple[Convolution, ConvProblem]:
         conv = match_convolution(match_reduction(func))
-        if not conv.has_trained_weights and (self.accumulate == "float32" or conv.is_depthwise):
+        # One pixel uses each weight once, so it waits for memory and float32 products cost nothing.
+        has_one_pixel = conv.rows.pixel.extent * conv.columns.pixel.extent == 1
+        if self.accumulate == "float32":
+            widens = has_one_pixel or not conv.has_trained_weights
+        else:
+            widens = conv.is_depthwise and not conv.has_trained_weights
+        if widens:
             conv = replace(conv, data=widen_floats(conv.data), weight=widen_floats(conv.weight))
         return conv, ConvProblem.of(conv, self.accumulate)
 
