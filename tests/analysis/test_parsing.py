@@ -7,7 +7,7 @@ from snaplight.analysis.accesses import overwritten_params, written_params
 from snaplight.analysis.expressions import dtype_of
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import Declined
-from tests.schedule_rules import test_fallback as functions
+from tests import handwritten as functions
 from tests.support import prim_func
 
 X = te.placeholder([tirx.const(n, "int64") for n in (3, 6, 4)], name="x")
