@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from snaplight.graph.compiling import Compiled, compile_source
 from snaplight.graph.exporting import library_of
 from snaplight.graph.hosts import export_target
 from snaplight.graph.options import Options
-from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table, packet_table
+from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table, packet_table, with_packets
 from snaplight.graph.shapes import fix_shapes
 from snaplight.graph.sources import AnyModel, Shapes, Source, source_of
 from snaplight.records import AnyRecords
@@ -114,9 +113,7 @@ class Model:
     def kernels(self) -> tuple[KernelReport, ...]:
         """What was decided for each launch. On Hexagon, a run adds its packets."""
         kernels, packets = self._latest().kernels, self._packets.get(self._shapes)
-        if packets is None:
-            return kernels
-        return tuple(replace(one, packets=count) for one, count in zip(kernels, packets, strict=True))
+        return kernels if packets is None else with_packets(kernels, packets)
 
     def run(
         self, inputs: Inputs, device: str | None = None, *, tables: Mapping[str, str] | None = None
@@ -138,8 +135,6 @@ class Model:
     def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
         """The median microseconds of each launch on the device."""
         runner, arrays = self._prepare(inputs, device)
-        if isinstance(runner, Emulator):
-            raise InputError("the Hexagon emulator has no clock: a run counts each kernel's packets instead")
         return runner.profile(arrays, repeat)
 
     def report(self, reasons: bool = False) -> str:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from snaplight.errors import InputError, ModelError
-from snaplight.graph.reports import KernelReport, kernel_table, packet_table
+from snaplight.errors import ModelError
+from snaplight.graph.reports import KernelReport, kernel_table, packet_table, with_packets
 from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import ordered_inputs
 from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
@@ -73,16 +73,13 @@ class SavedModel:
         if not isinstance(runner, Emulator):
             return runner.run(arrays)
         result = runner.run(arrays)
-        counted = zip(self.kernels, result.packets, strict=True)
-        self.kernels = tuple(replace(one, packets=count) for one, count in counted)
+        self.kernels = with_packets(self.kernels, result.packets)
         return result.outputs
 
     def profile(
         self, inputs: Mapping[str, ArrayLike], repeat: int = 10, device: str | None = None
     ) -> list[float]:
         arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
-        if isinstance(runner, Emulator):
-            raise InputError("the Hexagon emulator has no clock: a run counts each kernel's packets instead")
         return runner.profile(arrays, repeat)
 
     def report(self) -> str:

@@ -11,6 +11,7 @@ from snaplight.analysis.expressions import Buffer, Expr, is_call, load, shape_of
 from snaplight.analysis.stages import Stage, axes_for, vars_of
 from snaplight.graph.groups import Kernel
 from snaplight.graph.movements import offset_from
+from snaplight.graph.region import readers_of
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,7 @@ def read_in_place(kernels: Sequence[Kernel], placements: Sequence[Stage]) -> Non
     Each of `placements` is stored by the kernel that computes its part. A reader that writes that same concat
     rules this out, since one kernel cannot both read and write an image.
     """
-    readers: dict[Buffer, list[Kernel]] = {}
-    for kernel in kernels:
-        for source in kernel.sources:
-            readers.setdefault(source, []).append(kernel)
+    readers = readers_of(kernels)
     for placement in placements:
         part, users = placement.value.source, readers.get(placement.value.source, [])
         if any(placement.buffer in user.members for user in users):

@@ -32,7 +32,7 @@ from snaplight.graph.contractions import Contraction, find_contraction, is_produ
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
 from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension, transposed_axes
-from snaplight.graph.region import Region, like_buffer
+from snaplight.graph.region import Region, like_buffer, readers_of
 
 MOST_NODES = 600  # in one inlined expression
 MOST_MEMBERS = 32  # of a kernel; OpenCL devices allow 64 written images or more
@@ -59,10 +59,7 @@ def fuse(
 class _Fuser:
     def __init__(self, region: Region, most_arguments: int, fuse_outputs: bool) -> None:
         self.region, self.most_arguments, self.fuse_outputs = region, most_arguments, fuse_outputs
-        self.readers: dict[Buffer, list[Stage]] = {}
-        for stage in region.stages:
-            for source in stage.sources:
-                self.readers.setdefault(source, []).append(stage)
+        self.readers = readers_of(region.stages)
         self.kernels: list[Kernel] = []
         self.home: dict[Buffer, Kernel] = {}  # the last kernel that writes each buffer
         self.floating: dict[Buffer, Stage] = {}
@@ -195,7 +192,7 @@ class _Fuser:
             return False
         stage = stage.inlining({at.source: kernel.members[at.source] for at in reads})
         arguments = len({*kernel.sources, *stage.sources, *kernel.members}) + 1
-        if arguments > self.most_arguments or len(kernel.members) >= MOST_MEMBERS or _is_too_large(stage):
+        if arguments > self.most_arguments or len(kernel.members) >= MOST_MEMBERS or is_too_large(stage):
             return False
         kernel.members[stage.buffer] = stage
         self.home[stage.buffer] = max(kernel, self.home.get(stage.buffer, kernel), key=lambda one: one.number)
@@ -212,7 +209,7 @@ class _Fuser:
         if not stage.fold:
             analyzer = analyzer_for(extents_of(stage.axes))
             inlined = replace(inlined, value=simplify_indices(inlined.value, analyzer))
-        if producers and (_is_too_large(inlined) or len(inlined.sources) >= self.most_arguments):
+        if producers and (is_too_large(inlined) or len(inlined.sources) >= self.most_arguments):
             for source in stage.sources:
                 if source in self.floating:
                     self._start(self.floating[source])
@@ -269,5 +266,5 @@ class _Fuser:
         return self.conversions[buffer, layout]
 
 
-def _is_too_large(stage: Stage) -> bool:
+def is_too_large(stage: Stage) -> bool:
     return len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES

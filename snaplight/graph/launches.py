@@ -16,7 +16,7 @@ from snaplight.analysis.expressions import is_call, shape_of
 from snaplight.errors import ModelError
 from snaplight.graph.emitting import CONVERTS, STORAGE_REASON
 from snaplight.graph.lowered import LoweredFunction, lower
-from snaplight.graph.region import array_of, tensor_dtype
+from snaplight.graph.region import array_of, static_shape, tensor_dtype
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.sources import with_values
 from snaplight.runtime import plan
@@ -215,10 +215,9 @@ def call_main(
 
 
 def _new_tensor(builder: PlanBuilder, ty: relax.TensorType, name: str) -> Tensor:
-    extents = getattr(ty.shape, "values", None)
-    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+    if (shape := static_shape(ty)) is None:
         raise ModelError(f"the shape of {name} depends on the data, and a launch plan has fixed shapes")
-    return builder.tensor([extent.value for extent in extents], tensor_dtype(ty))
+    return builder.tensor(shape, tensor_dtype(ty))
 
 
 def _leaves(value: object) -> list[Tensor]:

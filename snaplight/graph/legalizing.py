@@ -10,7 +10,7 @@ from tvm.relax import op
 
 from snaplight.analysis.expressions import flatten, unflatten
 from snaplight.analysis.reductions import LANES
-from snaplight.graph.region import tensor_dtype
+from snaplight.graph.region import static_shape, tensor_dtype
 
 Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
 LAYOUTS = ("data_layout", "kernel_layout", "out_layout")
@@ -18,14 +18,6 @@ LAYOUTS = ("data_layout", "kernel_layout", "out_layout")
 
 def _stock(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return call.op.get_attr("FLegalize")(builder, call)
-
-
-def _shape(tensor: ir.Expr) -> list[int] | None:
-    """None unless every extent is known."""
-    extents = getattr(tensor.ty.shape, "values", None)
-    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
-        return None
-    return [extent.value for extent in extents]
 
 
 def _remade(call: ir.Call, data: ir.Expr, weight: ir.Expr, **changes: object) -> ir.Call:
@@ -60,7 +52,7 @@ def _conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     data_layout, kernel_layout, _ = ("".join(filter(str.isupper, one)) for one in _layouts(call))
     if _layouts(call) != (plain := (data_layout, kernel_layout, data_layout)):
         return _in_layouts(builder, call, plain, _conv)
-    if attrs.groups == 1 or _shape(data) is None or not (shape := _shape(weight)):
+    if attrs.groups == 1 or static_shape(data.ty) is None or not (shape := static_shape(weight.ty)):
         return _stock(builder, call)
     outputs, inputs = (attrs.kernel_layout.index(name) for name in "OI")
     groups, channels = attrs.groups, attrs.data_layout.index("C")
@@ -103,7 +95,7 @@ def _transposed_conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     The stock form spreads the input out with zeros, and multiplies by all of them.
     """
     (data, weight), attrs = call.args, call.attrs
-    shapes, strides = [_shape(one) for one in (data, weight, call)], [int(n) for n in attrs.strides]
+    shapes, strides = [static_shape(one.ty) for one in (data, weight, call)], [int(n) for n in attrs.strides]
     spatial = "DHW"[-len(strides) :]
     if _layouts(call) != (plain := (f"NC{spatial}", f"IO{spatial}", f"NC{spatial}")):
         return _in_layouts(builder, call, plain, _transposed_conv)
@@ -157,7 +149,7 @@ def _extents(shape: Sequence[int] | None) -> list[ir.Expr]:
 
 def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form has loop bounds that differ from pixel to pixel. This one masks the longest window."""
-    layout, shape, pooled = call.attrs.layout, _shape(call.args[0]), _shape(call)
+    layout, shape, pooled = call.attrs.layout, static_shape(call.args[0].ty), static_shape(call.ty)
     if not shape or not pooled or call.attrs.out_layout != layout:
         return _stock(builder, call)
     axes = [n for n, name in enumerate(filter(str.isalpha, layout)) if name in "DHW"]
@@ -188,7 +180,7 @@ def _adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 def _pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form reflects every axis, padded or not, which hides that the channels stay in place."""
-    shape, padded, before = _shape(call.args[0]), _shape(call), call.attrs.pad_width[::2]
+    shape, padded, before = static_shape(call.args[0].ty), static_shape(call.ty), call.attrs.pad_width[::2]
     if call.attrs.pad_mode != "reflect" or not shape or not padded:
         return _stock(builder, call)
 

@@ -24,6 +24,7 @@ from snaplight.graph.onnx_quantized import IntegerConverter
 from snaplight.graph.onnx_quantized_forms import CONTRIB, in_qdq_form
 from snaplight.graph.onnx_quantized_operators import INTEGER_CONVERTERS
 from snaplight.graph.options import QUANTIZED
+from snaplight.graph.region import static_shape
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # The operators of onnxruntime's own domain that TVM converts.
@@ -124,7 +125,7 @@ class _Walk:
 
     def _emit(self, value: relax.Expr) -> relax.Expr:
         value = self.builder.normalize(value)
-        if isinstance(value.ty, relax.TensorType) and not _is_static(value.ty):
+        if isinstance(value.ty, relax.TensorType) and static_shape(value.ty) is None:
             raise ValueError("the shape of its output depends on the data")
         if isinstance(value, relax.Var | relax.Tuple) or is_constant(value):
             return value
@@ -163,12 +164,6 @@ def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 def _handles_sequences(node: Node) -> bool:
     return "Sequence" in node.op or "Optional" in node.op
-
-
-def _is_static(tensor: relax.TensorType) -> bool:
-    return isinstance(tensor.shape, relax.ShapeExpr) and all(
-        isinstance(extent, tvm.tirx.IntImm) for extent in tensor.shape
-    )
 
 
 def _identifier(name: str, index: int) -> str:

@@ -9,13 +9,13 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from snaplight.analysis.expressions import Expr, cast
+from snaplight.analysis.windows import BYTES
 from snaplight.graph import quantized
 from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.onnx_operators import CONVERTERS, with_explicit_pads
 from snaplight.graph.quantized import Window
 from snaplight.graph.region import array_of
 
-BYTES = ("int8", "uint8")
 # Between 2 ** 23 and 2 ** 24 a float32 has no fraction, so adding this rounds half to even without a maths
 # library. It has few digits because TVM prints only seven in OpenCL.
 ROUNDER = 12_000_000
@@ -23,13 +23,7 @@ ROUNDER = 12_000_000
 
 def emit(node: Node, name: str, define: Callable[..., te.Tensor], *operands: Any) -> relax.Expr:
     """A TE definition's result. An operand that is not a Relax value reaches `define` as it is."""
-    places = [n for n, one in enumerate(operands) if isinstance(getattr(one, "ty", None), relax.TensorType)]
-
-    def compute(*tensors: te.Tensor) -> te.Tensor:
-        given = dict(zip(places, tensors, strict=True))
-        return define(*(given.get(n, one) for n, one in enumerate(operands)))
-
-    return node.builder.emit_te(compute, *(operands[n] for n in places), primfunc_name_hint=name)
+    return quantized.emit_as(node.builder, name, define, *operands)
 
 
 def window_of(node: Node) -> Window:

@@ -87,6 +87,13 @@ def emit(
     builder: relax.BlockBuilder, definition: Callable[..., te.Tensor], *args: Any, **named: Any
 ) -> ir.Var:
     """`builder.emit_te(definition, ...)`, which by itself refuses a `Window` or a `Quantization`."""
+    return emit_as(builder, definition.__name__, definition, *args, **named)
+
+
+def emit_as(
+    builder: relax.BlockBuilder, name: str, definition: Callable[..., te.Tensor], /, *args: Any, **named: Any
+) -> ir.Var:
+    """As `emit`, with a name for the kernel."""
     given: dict[Any, Any] = dict(enumerate(args)) | named
     tensors = {key: value for key, value in given.items() if isinstance(value, ir.Expr)}
 
@@ -94,7 +101,7 @@ def emit(
         own = given | dict(zip(tensors, placeholders, strict=True))
         return definition(*(own[n] for n in range(len(args))), **{key: own[key] for key in named})
 
-    return builder.emit_te(define, *tensors.values(), primfunc_name_hint=definition.__name__)
+    return builder.emit_te(define, *tensors.values(), primfunc_name_hint=name)
 
 
 def fixed_point(scales: float | np.ndarray) -> np.ndarray:

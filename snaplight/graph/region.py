@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from tvm import ir, relax, tirx
@@ -129,12 +130,37 @@ class Region:
         return self.values[argument]
 
 
+class _Reader(Protocol):
+    @property
+    def sources(self) -> list[Buffer]: ...
+
+
+Reader = TypeVar("Reader", bound=_Reader)
+
+
+def readers_of(steps: Iterable[Reader]) -> defaultdict[Buffer, list[Reader]]:
+    """The stages or kernels that read each buffer, in order."""
+    readers = defaultdict(list)
+    for step in steps:
+        for source in step.sources:
+            readers[source].append(step)
+    return readers
+
+
 def like_buffer(buffer: Buffer, name: str) -> Buffer:
     return new_buffer(name, shape_of(buffer), dtype_of(buffer))
 
 
 def tensor_dtype(ty: relax.TensorType) -> str:
     return str(ty.dtype.dtype if isinstance(ty.dtype, ir.PrimType) else ty.dtype)
+
+
+def static_shape(ty: ir.Type) -> list[int] | None:
+    """None unless it is a tensor's type, and every extent is known."""
+    shape = getattr(ty, "shape", None)
+    if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(n, tirx.IntImm) for n in shape.values):
+        return None
+    return [extent.value for extent in shape.values]
 
 
 def array_of(constant: ir.GenericConst) -> np.ndarray:

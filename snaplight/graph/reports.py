@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snaplight.runtime.plan import Triple
 
@@ -28,6 +28,10 @@ class KernelReport:
     stand_in: str = ""  # on Hexagon, which other build the emulator runs and counts instead, and why
     tuned: bool = False  # a record chose the plan, and it is not the default one
     plan_reason: str = ""  # what the records say of it, if any were given
+
+
+def with_packets(reports: Sequence[KernelReport], packets: Sequence[int]) -> tuple[KernelReport, ...]:
+    return tuple(replace(one, packets=count) for one, count in zip(reports, packets, strict=True))
 
 
 def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | None = None) -> str:

@@ -18,7 +18,7 @@ from tvm_ffi import StructuralKey
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.analysis.reductions import LANES
 from snaplight.errors import LoweringError
-from snaplight.graph.region import tensor_dtype
+from snaplight.graph.region import static_shape, tensor_dtype
 from snaplight.runtime.sharing import round_up
 from snaplight.targets import Limits
 from snaplight.texture.scopes import GLOBAL, LEAST_RANK, TEXEL_DTYPES, TEXTURE, image_extents, is_texture
@@ -211,10 +211,8 @@ def _scope(constant: ir.GenericConst) -> str:
 
 def _tensor(ty: ir.Type, scope: str) -> _Tensor | None:
     """None if its shape is known only at run time."""
-    shape = getattr(ty, "shape", None)
-    if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(n, tirx.IntImm) for n in shape.values):
-        return None
-    return _Tensor(tuple(map(int, shape.values)), tensor_dtype(ty), scope)
+    shape = static_shape(ty)
+    return None if shape is None else _Tensor(tuple(shape), tensor_dtype(ty), scope)
 
 
 def _size(storage: ir.Call) -> int | None:

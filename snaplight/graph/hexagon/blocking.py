@@ -32,7 +32,7 @@ from snaplight.graph.hexagon.chains import Chain
 from snaplight.graph.hexagon.weights import constant_factor, product_of, with_packed_weights
 from snaplight.graph.layouts import Layout
 from snaplight.graph.packing import PackedKernel
-from snaplight.graph.region import Region
+from snaplight.graph.region import Region, readers_of
 from snaplight.schedule_rules.hexagon.hvx.instructions import WORDS
 
 CHANNELS = 1  # the axis of an activation that is blocked, if it has positions after it
@@ -49,10 +49,7 @@ class Blocker:
         self._only_blocked: set[Buffer] = set()
 
     def pack(self, chains: Sequence[Chain]) -> list[PackedKernel]:
-        readers: dict[Buffer, list[Chain]] = {}
-        for chain in chains:
-            for source in dict.fromkeys(at.source for at in chain.loads):
-                readers.setdefault(source, []).append(chain)
+        readers = readers_of(chains)
         done = set()
         for chain in chains:
             reader, *others = readers.get(chain.result.buffer) or [chain]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from tvm import ir
@@ -12,18 +11,17 @@ from tvm.sym import Analyzer
 from snaplight.analysis.expressions import (
     Buffer,
     dtype_of,
-    find,
     is_call,
     load,
     loads,
     simplify_indices,
     substitute,
 )
-from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, vars_of
+from snaplight.analysis.stages import Declined, Stage, vars_of
 from snaplight.analysis.strides import Access
 from snaplight.analysis.windows import BYTES, factor_parts
-from snaplight.graph.fusion import MOST_NODES
-from snaplight.graph.region import Region, like_buffer
+from snaplight.graph.fusion import is_too_large
+from snaplight.graph.region import Region, like_buffer, readers_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +50,13 @@ class Chain:
             at for at in self.result.loads if not at.source.same_as(self.reduction.buffer)
         ]
 
+    @property
+    def sources(self) -> list[Buffer]:
+        return list(dict.fromkeys(at.source for at in self.loads))
+
 
 def chains_of(region: Region) -> list[Chain]:
-    readers: dict[Buffer, list[Stage]] = defaultdict(list)
-    for stage in region.stages:
-        for source in stage.sources:
-            readers[source].append(stage)
+    readers = readers_of(region.stages)
     chains: dict[Buffer, Chain] = {}
     floating: dict[Buffer, Stage] = {}
     for stage in region.stages:
@@ -111,6 +110,6 @@ def _extended(chain: Chain, stage: Stage, region: Region) -> Chain | None:
     axes = chain.result.axes
     stage = stage.substituting(dict(zip(vars_of(stage.axes), vars_of(axes), strict=True)), axes)
     stage = stage.inlining({made: chain.result})
-    if len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES:
+    if is_too_large(stage):
         return None
     return None if is_call(chain.result.value, "if_then_else") else replace(chain, result=stage)

@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from snaplight.errors import DeviceError
+from snaplight.errors import DeviceError, InputError
 from snaplight.runtime.hexagon import elf
 from snaplight.runtime.hexagon.image import BASE, Image
 from snaplight.runtime.hexagon.tools import find_qemu, find_zig, link
@@ -74,6 +74,9 @@ class Emulator:
             self._execute(Path(folder), image, data)
             outputs = [image.read(data, port.memory, port.shape, port.dtype) for port in plan.outputs]
             return Result(outputs, image.packets(data), self._tensors(image, data) if keep else [])
+
+    def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
+        raise InputError("the Hexagon emulator has no clock: a run counts each kernel's packets instead")
 
     def _execute(self, folder: Path, image: Image, data: np.ndarray) -> None:
         program = folder / "harness"

@@ -14,9 +14,8 @@ from snaplight.schedule_rules.hexagon.hvx.operands import Operands
 from snaplight.schedule_rules.hexagon.hvx.panels import plan_panels
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.vtcm import Staging
-from snaplight.targets import Hexagon
+from snaplight.targets import HVX_REGISTERS, Hexagon
 
-VECTOR_REGISTERS = 32  # Hexagon V66 HVX Programmer's Reference Manual
 SPARE_REGISTERS = 2  # for loads that are ahead of their use
 MOST_ROWS = 12  # words held at once, which leaves scalar registers for their addresses
 PRODUCTS_A_PACKET = 2  # vrmpy by a scalar: it goes in either of two slots
@@ -74,7 +73,7 @@ def _tiles(operands: Operands) -> Iterator[tuple[int, int]]:
     unit = WORD_BYTES if operands.quad else 1
     for rows in range(unit, min(MOST_ROWS, tiled_row(operands).extent * unit) + 1, unit):
         # Each vector of a tile takes a register of its own, besides its accumulators.
-        most = (VECTOR_REGISTERS - SPARE_REGISTERS) // (rows + 1)
+        most = (HVX_REGISTERS - SPARE_REGISTERS) // (rows + 1)
         for vectors in range(1, min(most, operands.planes.vectors, 8) + 1):
             yield vectors, rows
 

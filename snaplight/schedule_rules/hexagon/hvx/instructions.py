@@ -11,10 +11,11 @@ from typing import TypeAlias
 from tvm import tirx
 
 from snaplight.analysis.expressions import Expr, cast, dtype_of, index
+from snaplight.targets import HVX_BYTES
 
 Vector: TypeAlias = Expr
 
-VECTOR_BYTES = 128
+VECTOR_BYTES = HVX_BYTES
 WORD_BYTES = 4  # and so the products that `vrmpy` sums into each word
 WORDS = VECTOR_BYTES // WORD_BYTES
 VECTOR, PAIR = f"int32x{WORDS}", f"int32x{2 * WORDS}"
