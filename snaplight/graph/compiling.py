@@ -22,7 +22,7 @@ from snaplight.analysis.reads import reads_of
 from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.launches import Call, PlanBuilder, Progress, call_main
-from snaplight.graph.onnx_graph import first_line
+from snaplight.graph.onnx_import import first_line
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for, to_kernels
 from snaplight.graph.reports import KernelReport

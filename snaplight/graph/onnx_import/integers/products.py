@@ -7,9 +7,9 @@ from tvm import relax
 from tvm.relax import op
 
 from snaplight.graph import quantized
-from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
-from snaplight.graph.onnx_quantized_operators import conv_sums, dequantize_linear, emit, matmul_sums
-from snaplight.graph.onnx_quantized_values import Origins
+from snaplight.graph.onnx_import.integers.operators import conv_sums, dequantize_linear, emit, matmul_sums
+from snaplight.graph.onnx_import.integers.values import Origins
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.quantized import Quantization
 from snaplight.graph.region import array_of
 

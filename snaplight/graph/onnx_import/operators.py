@@ -12,8 +12,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
-from snaplight.graph.onnx_resize import resize
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.resize import resize
 
 
 def _spans(node: Node) -> list[int]:

@@ -13,7 +13,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from snaplight.graph.onnx_node import Node, constant, dtype_of, shape_of
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, shape_of
 
 RELAX_COORDINATES = (
     "half_pixel",

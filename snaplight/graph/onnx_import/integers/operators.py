@@ -11,8 +11,8 @@ from tvm.relax import op
 from snaplight.analysis.expressions import Expr, cast
 from snaplight.analysis.windows import BYTES
 from snaplight.graph import quantized
-from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
-from snaplight.graph.onnx_operators import CONVERTERS, with_explicit_pads
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.operators import CONVERTERS, with_explicit_pads
 from snaplight.graph.quantized import Window
 from snaplight.graph.region import array_of
 

@@ -18,11 +18,11 @@ from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import ModelError
-from snaplight.graph.onnx_node import TVM_CONVERTERS, Node, constant, is_constant, shape_of
-from snaplight.graph.onnx_operators import CONVERTERS
-from snaplight.graph.onnx_quantized import IntegerConverter
-from snaplight.graph.onnx_quantized_forms import CONTRIB, in_qdq_form
-from snaplight.graph.onnx_quantized_operators import INTEGER_CONVERTERS
+from snaplight.graph.onnx_import.integers.converter import IntegerConverter
+from snaplight.graph.onnx_import.integers.forms import CONTRIB, in_qdq_form
+from snaplight.graph.onnx_import.integers.operators import INTEGER_CONVERTERS
+from snaplight.graph.onnx_import.node import TVM_CONVERTERS, Node, constant, is_constant, shape_of
+from snaplight.graph.onnx_import.operators import CONVERTERS
 from snaplight.graph.options import QUANTIZED
 from snaplight.graph.region import static_shape
 

@@ -4,9 +4,9 @@ import numpy as np
 from tvm import relax
 
 from snaplight.graph import quantized
-from snaplight.graph.onnx_node import constant, dtype_of, shape_of
-from snaplight.graph.onnx_quantized_operators import emit
-from snaplight.graph.onnx_quantized_values import Integers, Origins, quantize_array, scalar_of
+from snaplight.graph.onnx_import.integers.operators import emit
+from snaplight.graph.onnx_import.integers.values import Integers, Origins, quantize_array, scalar_of
+from snaplight.graph.onnx_import.node import constant, dtype_of, shape_of
 from snaplight.graph.quantized import Quantization
 
 POINTWISE = (

@@ -12,17 +12,17 @@ from tvm import relax
 from tvm.relax import op
 
 from snaplight.graph import quantized
-from snaplight.graph.onnx_node import Node, dtype_of, is_constant, shape_of
-from snaplight.graph.onnx_quantized_operators import emit, quantized_dtype, window_of
-from snaplight.graph.onnx_quantized_products import Product, find_product
-from snaplight.graph.onnx_quantized_tables import tabulate
-from snaplight.graph.onnx_quantized_values import (
+from snaplight.graph.onnx_import.integers.operators import emit, quantized_dtype, window_of
+from snaplight.graph.onnx_import.integers.products import Product, find_product
+from snaplight.graph.onnx_import.integers.tables import tabulate
+from snaplight.graph.onnx_import.integers.values import (
     Origins,
     is_selection,
     parameters_of,
     quantize_array,
     scalar_of,
 )
+from snaplight.graph.onnx_import.node import Node, dtype_of, is_constant, shape_of
 from snaplight.graph.quantized import Quantization
 
 QUANTIZING = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear")

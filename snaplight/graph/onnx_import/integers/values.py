@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 
 from snaplight.analysis.windows import BYTES
-from snaplight.graph.onnx_node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.quantized import Quantization
 from snaplight.graph.region import array_of
 

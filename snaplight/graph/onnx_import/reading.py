@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
 from snaplight.errors import ModelError
-from snaplight.graph.onnx_graph import convert_graph, first_line
+from snaplight.graph.onnx_import.walk import convert_graph, first_line
 from snaplight.graph.shapes import ANY_RANK, UNNAMED, Shape, fix_shapes
 
 INPUT_DTYPES = (  # those that OpenCL C has

@@ -1,0 +1,1 @@
+"""Quantised graphs, kept in integers from layer to layer."""
