@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from benchmarks.models.quantize import quantize
-from benchmarks.models.weights import is_stripped, seeded
+from benchmarks.models.weights import fill_seeded
 
 SIZES = {
     "resnet18": 224,
@@ -40,8 +40,7 @@ def load(name: str, size: int | tuple[int, int] | None = None, batch: int = 1) -
     shape = model.graph.input[0].type.tensor_type.shape
     for dim, extent in zip(shape.dim, (batch, 3, height, width), strict=True):
         dim.dim_value = extent
-    for tensor in filter(is_stripped, model.graph.initializer):
-        tensor.raw_data = seeded(tensor).tobytes()
+    fill_seeded(model)
     return model
 
 

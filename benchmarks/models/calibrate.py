@@ -3,6 +3,9 @@
 Plain random weights make a poor test: activations vanish or explode, and the output forgets the input.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -17,20 +20,18 @@ MEAN = 0.7
 MEAN_SPREAD = 0.5
 DEVIATION = 0.8
 BRANCH_SCALE = 0.5  # of a residual branch, so that a long chain of sums stays small
+# Two sizes, because padding dominates the last layers of a small image.
+SHAPES = ((8, 3, 64, 64), (2, 3, 224, 224))
 
 Values = dict[str, np.ndarray]
 
 
-def calibrate(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Strips the model's weights in place, and sets its biases."""
+def calibrate(model: onnx.ModelProto, shapes: Sequence[tuple[int, ...]] = SHAPES) -> onnx.ModelProto:
+    """Strips the model's weights in place, and sets its biases from inputs of these shapes."""
     rng = np.random.default_rng(0)
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
     constants = {name: numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
-    # Two sizes, because padding dominates the last layers of a small image.
-    runs = [
-        {**constants, "x": rng.standard_normal((batch, 3, size, size), np.float32)}
-        for batch, size in ((8, 64), (2, 224))
-    ]
+    runs = [{**constants, "x": rng.standard_normal(shape, np.float32)} for shape in shapes]
     for node in model.graph.node:
         if node.op_type in LAYERS and len(node.input) == 3:
             weight, bias = (tensors[name] for name in node.input[1:])
@@ -44,6 +45,12 @@ def calibrate(model: onnx.ModelProto) -> onnx.ModelProto:
             bias.raw_data = offsets.astype(np.float32).tobytes()
             for values in runs:
                 values |= {weight.name: seeded(weight), bias.name: numpy_helper.to_array(bias)}
+        elif node.op_type in ("Conv", "MatMul") and node.input[1] in tensors:
+            weight = tensors[node.input[1]]
+            terms = math.prod(weight.dims[1:]) if node.op_type == "Conv" else weight.dims[0]
+            strip(weight, DEVIATION * math.sqrt(3 / terms))
+            for values in runs:
+                values[weight.name] = seeded(weight)
         for values in runs:
             values |= _run(model, node, values)
     return model

@@ -1,4 +1,4 @@
-"""The two networks that torchvision lacks. Only `export` imports this, because it needs torch."""
+"""The networks that torchvision and transformers lack. Only `export` imports this, for it needs torch."""
 
 import torch
 from torch import Tensor, nn
@@ -132,3 +132,44 @@ class Yolo(nn.Module):
         p5 = self.bottom5(torch.cat([self.down4(p4), p5], 1))
         boxes, scores = zip(*(head(p) for head, p in zip(self.heads, (p3, p4, p5), strict=True)), strict=True)
         return torch.cat(boxes, 2), torch.cat(scores, 2)
+
+
+class _Mixer(nn.Module):
+    """A pre-norm transformer layer with one projection for queries, keys and values."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.head_size = heads, width // heads
+        self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norm(x)).reshape(x.shape[0], -1, 3, self.heads, self.head_size)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        shares = (query * self.head_size**-0.5 @ key.transpose(2, 3)).softmax(-1)
+        x = x + self.project((shares @ value).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Recognizer(nn.Module):
+    """Reads a line of text 48 pixels high: convs, attention over its columns, and each column's symbol."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        stages = [_conv(3, 16, 3, 2, nn.Hardswish)]
+        for inputs, outputs, stride in ((16, 64, 1), (64, 128, (2, 1)), (128, 240, 2), (240, 480, (2, 1))):
+            depthwise = nn.Conv2d(inputs, inputs, 3, stride, 1, groups=inputs)
+            stages += [depthwise, nn.Hardswish(), _conv(inputs, outputs, act=nn.Hardswish)]
+        self.backbone = nn.Sequential(*stages, nn.AvgPool2d((3, 2)))
+        self.narrow, self.widen, self.merge = _conv(480, 120), _conv(120, 480), _conv(960, 120)
+        self.mixers = nn.Sequential(_Mixer(120, 8), _Mixer(120, 8), nn.LayerNorm(120))
+        self.head = nn.Linear(120, 97)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.backbone(x)
+        mixed = self.mixers(self.narrow(x).flatten(2).transpose(1, 2)).transpose(1, 2).unsqueeze(2)
+        x = self.merge(torch.cat([x, self.widen(mixed)], 1))
+        return self.head(x.flatten(2).transpose(1, 2)).softmax(-1)

@@ -23,3 +23,8 @@ def seeded(tensor: onnx.TensorProto) -> np.ndarray:
     bits = np.random.PCG64(zlib.crc32(tensor.name.encode())).random_raw(-(-count // 4))
     values = bits.view(np.int16)[:count] * np.float32(float(tensor.doc_string) / 2**15)
     return values.reshape(tensor.dims)
+
+
+def fill_seeded(model: onnx.ModelProto) -> None:
+    for tensor in filter(is_stripped, model.graph.initializer):
+        tensor.raw_data = seeded(tensor).tobytes()
