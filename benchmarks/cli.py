@@ -15,14 +15,15 @@ from benchmarks.clock import Clock
 from benchmarks.compile_time import COMPILERS, compile_seconds
 from benchmarks.hexagon import results as hexagon_results
 from benchmarks.hexagon import suite as hexagon
-from benchmarks.layers import Layer
+from benchmarks.operators import FORMS
 from benchmarks.results import OURS_FP16, OURS_FP32, PEERS, Results, Section
 from benchmarks.run import describe, run_row
-from benchmarks.workloads import Workload
+from benchmarks.workloads import TRANSFORMERS, Workload, parse_layer
 from snaplight.errors import SnaplightError
 from snaplight.runtime.hexagon.tools import find_qemu, find_zig
 
-SUITES = ("layers", "held-out", "networks", "compile", "hexagon", "tuning")
+SUITES = ("layers", "held-out", "networks", "operators", "transformers", "compile", "hexagon", "tuning")
+NETWORKS = (*models.NAMES, *TRANSFORMERS)
 SUMS = {"float16": OURS_FP16, "float32": OURS_FP32}
 PACKAGES = ("snaplight", "apache-tvm", "tinygrad", "tinymesa", "onnxruntime")
 
@@ -54,8 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         type=_selection,
         default=SUITES[:-1],
         help=f"suites ({', '.join(SUITES)}; by default all but tuning), "
-        f"networks ({', '.join(models.NAMES)}) "
-        "or layers (Cin,Cout,size,filter,stride[,gGROUPS][,nBATCH])",
+        f"networks ({', '.join(NETWORKS)}), "
+        "conv layers (Cin,Cout,size,filter,stride[,gGROUPS][,nBATCH]) "
+        f"or operators ({', '.join(map(':'.join, FORMS.items()))})",
     )
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="all by default; tinygrad and tvm are slow")
     add("--sums", nargs="*", choices=SUMS, default=SUMS, help="Snaplight's accumulators; both by default")
@@ -68,12 +70,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _selection(text: str) -> str:
-    if text in (*SUITES, *models.NAMES):
+    if text in (*SUITES, *NETWORKS):
         return text
-    if "," not in text:
+    if "," not in text and ":" not in text:
         raise argparse.ArgumentTypeError(f"{text!r} is no suite, network or layer; see --help")
     try:
-        return str(Layer.parse(text))
+        return str(parse_layer(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -81,14 +83,24 @@ def _selection(text: str) -> str:
 def _sections(selection: Sequence[str]) -> dict[str, Sequence[str]]:
     """The workloads under each title."""
     chosen = list(dict.fromkeys(name for name in selection if name not in SUITES))
-    networks = [*(suites.NETWORKS if "networks" in selection else ()), *chosen]
+    networks = [
+        *(suites.NETWORKS if "networks" in selection else ()),
+        *(suites.TRANSFORMERS if "transformers" in selection else ()),
+        *chosen,
+    ]
     sections: dict[str, Sequence[str]] = {
         "Dense conv layers": suites.DENSE_LAYERS if "layers" in selection else (),
         "Depthwise layers": suites.DEPTHWISE_LAYERS if "layers" in selection else (),
         "Held-out layers": suites.HELD_OUT_LAYERS if "held-out" in selection else (),
         "Large held-out layers": suites.LARGE_LAYERS if "held-out" in selection else (),
-        "Chosen layers": [name for name in chosen if name not in models.NAMES],
+        "Matmuls": suites.MATMULS if "operators" in selection else (),
+        "Held-out matmuls": suites.HELD_OUT_MATMULS if "operators" in selection else (),
+        "Int4 GEMV": suites.QUANTIZED_GEMVS if "operators" in selection else (),
+        "Int4 prefill": suites.QUANTIZED_PREFILLS if "operators" in selection else (),
+        "Attention, softmax and norms": suites.ROW_OPERATORS if "operators" in selection else (),
+        "Chosen layers": [name for name in chosen if name not in NETWORKS],
         "Networks": [name for name in dict.fromkeys(networks) if name in models.NAMES],
+        "Transformers": [name for name in dict.fromkeys(networks) if name in TRANSFORMERS],
     }
     return {title: names for title, names in sections.items() if names}
 
@@ -102,7 +114,7 @@ def _run_adreno(options: argparse.Namespace) -> list[str]:
     _save(results, options)  # a bad path fails before the long part
     print(f"Times are {clock}.\nResults are checked against onnxruntime on {clock.device.name}.", flush=True)
     for title, names in _sections(options.what).items():
-        section = Section(title, [], networks=names[0] in models.NAMES)
+        section = Section(title, [], networks=names[0] in NETWORKS)
         for name in names:
             _progress(name)
             section.rows.append(run_row(Workload.named(name), engines, clock))

@@ -28,6 +28,24 @@ BEST_PEER = "best peer"
 
 
 @dataclass(frozen=True)
+class Floor:
+    """The least modelled time of a workload, and the resource that sets it."""
+
+    microseconds: float
+    limit: str
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a compiled network takes besides time on the device."""
+
+    compile_seconds: float
+    weight_bytes: int
+    working_bytes: int  # activations and caches
+    launches_a_layer: int | None = None
+
+
+@dataclass(frozen=True)
 class Timing:
     """One engine on one workload. Conversions are launches that only repack a model's input or output."""
 
@@ -37,6 +55,7 @@ class Timing:
     conversion_microseconds: float = 0
     conversion_launches: int = 0
     note: str = ""
+    footprint: Footprint | None = None
 
     @classmethod
     def of_launches(
@@ -57,6 +76,7 @@ class Row:
     name: str
     timings: dict[str, Timing] = field(default_factory=dict)  # by engine
     failures: dict[str, str] = field(default_factory=dict)  # why an engine has no timing
+    floor: Floor | None = None
 
     def microseconds(self, engine: str) -> float | None:
         """The time of an engine, or of BEST_PEER. A wrong result has none."""
@@ -67,6 +87,10 @@ class Row:
     def speedup(self, engine: str, over: str) -> float | None:
         time, other = self.microseconds(engine), self.microseconds(over)
         return other / time if time and other else None
+
+    def over_floor(self, engine: str) -> float | None:
+        time = self.microseconds(engine)
+        return time / self.floor.microseconds if time and self.floor else None
 
     @property
     def problems(self) -> dict[str, str]:

@@ -6,9 +6,11 @@ import functools
 import subprocess
 from collections.abc import Callable, Iterable
 
+from benchmarks.adreno_cost.roofline import GPUS
 from benchmarks.clock import Clock
 from benchmarks.engines import mnn, ours, stock_tvm, tinygrad, yardstick
-from benchmarks.results import OURS_FP16, OURS_FP32, Row, Timing
+from benchmarks.floors import Work
+from benchmarks.results import OURS_FP16, OURS_FP32, Floor, Row, Timing
 from benchmarks.workloads import Workload
 
 ENGINES: dict[str, Callable[[Workload, Clock], Timing | None]] = {
@@ -22,7 +24,7 @@ ENGINES: dict[str, Callable[[Workload, Clock], Timing | None]] = {
 
 
 def run_row(workload: Workload, engines: Iterable[str], clock: Clock) -> Row:
-    row = Row(workload.name)
+    row = Row(workload.name, floor=_floor(workload, clock))
     for engine in engines:
         try:
             timing = ENGINES[engine](workload, clock)
@@ -32,6 +34,13 @@ def run_row(workload: Workload, engines: Iterable[str], clock: Clock) -> Row:
             if timing:
                 row.timings[engine] = timing
     return row
+
+
+def _floor(workload: Workload, clock: Clock) -> Floor | None:
+    """A conv has none, since Winograd's method can beat its count of multiplies."""
+    if workload.is_convolutional or not clock.modelled:
+        return None
+    return Work.of(workload.model, workload.inputs).floor(GPUS[clock.gpu])
 
 
 def describe(error: Exception) -> str:

@@ -38,3 +38,37 @@ LARGE_LAYERS = (
 
 NETWORKS = ("resnet18", "resnet50", "mobilenet_v2")
 COMPILED_NETWORKS = ("resnet18", "resnet50")
+
+# An operator is KIND:SIZES; `operators.FORMS` names the sizes. These come from the models below.
+MATMULS = (
+    "matmul:197x768x3072",
+    "matmul:197x3072x768",
+    "matmul:197x768x768",
+    "matmul:128x384x1536",
+    "matmul:1500x384x384",
+)
+# From other models: BERT-base, CLIP's image and text encoders, DINOv2-small and Qwen2-0.5B.
+HELD_OUT_MATMULS = (
+    "matmul:384x768x2304",
+    "matmul:257x1024x4096",
+    "matmul:77x512x2048",
+    "matmul:257x1536x384",
+    "matmul:64x896x4864",
+)
+# The products of Llama-2-7B, for one token.
+QUANTIZED_GEMVS = tuple(
+    f"int4:1x{sizes}x{group}" for sizes in ("4096x4096", "11008x4096", "4096x11008") for group in (32, 128)
+)
+QUANTIZED_PREFILLS = ("int4:32x4096x4096x32", "int4:128x2048x2048x128", "int4:128x576x1536x32")
+ROW_OPERATORS = (
+    "attention:12x197x64",
+    "attention:6x1500x64",
+    "causal-attention:8x512x128",
+    "softmax:2364x197",
+    "softmax:1x49152",
+    "layer-norm:197x768",
+    "rms-norm:128x4096",
+    "rms-norm:1x4096",
+)
+
+TRANSFORMERS = ("minilm", "vit", "whisper", "mobilevit")

@@ -15,7 +15,8 @@ def section_tables(section: Section) -> str:
     errors = [_largest_error(section, engine) for engine in engines]
     unit = "us without conversions / with them (launches)" if section.networks else "us"
     header = [unit, *(LABELS[engine] for engine in engines)]
-    parts = [f"### {section.title}", table([header, *rows, ["largest error", *errors]]), _speedups(section)]
+    times = table([header, *rows, ["largest error", *errors]])
+    parts = [f"### {section.title}", times, _speedups(section), _floors(section), _footprints(section)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -67,6 +68,33 @@ def _speedups(section: Section) -> str:
     ]
     filled = [row for row in (*rows, *means) if any(row[1:])]
     return table([header, *filled]) if filled else ""
+
+
+def _floors(section: Section) -> str:
+    ours = [engine for engine in OURS if engine in section.engines]
+    header = ["time over floor", "floor, us", "set by", *(LABELS[engine] for engine in ours)]
+    rows = [
+        [row.name, _time(floor.microseconds), floor.limit, *(_ratio(row.over_floor(one)) for one in ours)]
+        for row in section.rows
+        if (floor := row.floor)
+    ]
+    return table([header, *rows]) if rows else ""
+
+
+def _footprints(section: Section) -> str:
+    engine = next((engine for engine in OURS if engine in section.engines), OURS[0])
+    header = [LABELS[engine], "launches a layer", "compile, measured s", "weights, MB", "working memory, MB"]
+    rows = [
+        [
+            row.name,
+            str(one.launches_a_layer or ""),
+            f"{one.compile_seconds:.1f}",
+            *(f"{size / 1e6:.1f}" for size in (one.weight_bytes, one.working_bytes)),
+        ]
+        for row in section.rows
+        if engine in row.timings and (one := row.timings[engine].footprint)
+    ]
+    return table([header, *rows]) if rows else ""
 
 
 def _time(microseconds: float) -> str:

@@ -20,7 +20,9 @@ from snaplight.runtime.plan import Buffer, Image, Kernel, Launch, LaunchPlan, Me
 from snaplight.texture.scopes import image_extents, is_texture
 
 
-def measure(workload: Workload, clock: Clock) -> Timing:
+def measure(workload: Workload, clock: Clock) -> Timing | None:
+    if not workload.is_convolutional:
+        return None
     plan, inputs = launch_plan(workload.model), [workload.input]
     error = workload.error(clock.run(plan, inputs))
     converts = [_converts(plan, launch) for launch in plan.launches]

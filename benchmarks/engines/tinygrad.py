@@ -23,6 +23,7 @@ from benchmarks.adreno_cost.launch import Launch, Triple
 from benchmarks.adreno_cost.roofline import GPUS
 from benchmarks.adreno_cost.score import score
 from benchmarks.clock import REPEAT, Clock
+from benchmarks.layers import Layer
 from benchmarks.results import Timing
 from benchmarks.workloads import Workload
 from snaplight.runtime.adb.client import is_adb
@@ -43,6 +44,8 @@ SHAPES_OF_A_SIZE = 2
 def measure(workload: Workload, clock: Clock) -> Timing | None:
     if is_adb(clock.device.id):  # tinygrad makes its own OpenCL calls, on this machine
         return None
+    if not (workload.is_convolutional or workload.matmul):
+        return None
     with tempfile.TemporaryDirectory(prefix="snaplight-tinygrad-") as name:
         folder = Path(name)
         _run_worker(workload, clock, folder)
@@ -60,7 +63,7 @@ def _run_worker(workload: Workload, clock: Clock, folder: Path) -> None:
     onnx.save(workload.model, folder / "model.onnx")
     np.save(folder / "input.npy", workload.input)
     command = [sys.executable, "-m", "benchmarks.engines.tinygrad_worker", str(folder), clock.device.id]
-    command += ["--layer"] if workload.layer else []
+    command += ["--layer"] if isinstance(workload.layer, Layer) else []
     environment = os.environ | SETTINGS | _loader()
     if clock.modelled:
         environment |= capture.start_trace(folder / "launches.trace")

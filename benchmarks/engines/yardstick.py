@@ -45,7 +45,17 @@ class Tile(NamedTuple):
 
 
 def measure(workload: Workload, clock: Clock) -> Timing | None:
-    """A network counts as the sum of its convs, each checked alone. Only dense convs are covered."""
+    """A network counts as the sum of its convs, each checked alone. Only dense convs are covered.
+
+    A matmul runs as a 1x1 conv.
+    """
+    if workload.matmul:
+        layer = workload.matmul.as_conv()
+        time, error = _measure_layer(layer, clock)
+        rows = layer.height * layer.width
+        return Timing(time, 1, error, note=f"{rows} rows" if rows != workload.matmul.sizes[0] else "")
+    if not workload.is_convolutional:
+        return None
     try:
         layers = conv_layers(workload.model)
     except ValueError:

@@ -34,6 +34,13 @@ def test_a_layer_is_compiled_checked_and_timed_without_its_conversions() -> None
         assert timing["conversion_launches"] == 2
 
 
+def test_an_operator_stands_beside_its_floor(capsys: pytest.CaptureFixture[str]) -> None:
+    assert main(["matmul:33x64x48", "--modelled", "--sums", "float16", "--peers"]) == 0
+    (row,) = saved_rows()
+    assert row["timings"][OURS[0]]["microseconds"] > row["floor"]["microseconds"] > 5
+    assert "time over floor" in capsys.readouterr().out
+
+
 def test_a_failing_engine_is_named_and_the_others_still_run(
     monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
@@ -43,7 +50,7 @@ def test_a_failing_engine_is_named_and_the_others_still_run(
     assert list(saved_rows()[0]["timings"]) == ["mnn"]
 
 
-@pytest.mark.parametrize("selection", ["resnet19", "8,8,8"])
+@pytest.mark.parametrize("selection", ["resnet19", "8,8,8", "matmul:8x8", "gelu:8x8", "softmax:0x8"])
 def test_an_unknown_selection_is_named(selection: str, capsys: pytest.CaptureFixture[str]) -> None:
     with pytest.raises(SystemExit, match="2"):
         main([selection])

@@ -57,6 +57,14 @@ def test_the_yardstick_grows_its_tile_with_the_work(text: str, tile: tuple[int, 
     assert yardstick.choose_tile(Layer.parse(text), 740) == tile
 
 
+@pytest.mark.parametrize("engine", [yardstick, tinygrad])
+def test_a_peer_takes_a_matmul_but_no_other_operator(engine, clock: Clock) -> None:
+    timing = engine.measure(Workload.named("matmul:37x32x16"), clock)
+    assert timing.error < 1e-2
+    assert timing.launches == 1
+    assert engine.measure(Workload.named("softmax:8x8"), clock) is None
+
+
 def test_the_yardstick_has_no_entry_for_grouped_convs(clock: Clock) -> None:
     assert yardstick.measure(Workload.named("8,8,8,3,1,g8"), clock) is None
 
@@ -66,7 +74,13 @@ def test_recorded_figures_appear_only_beside_the_model_that_made_them(clock: Clo
     assert mnn.measure(workload, clock)
     assert mnn.measure(workload, replace(clock, gpu=750)) is None
     assert mnn.measure(workload, replace(clock, modelled=False)) is None
-    assert set(mnn.RECORDED) <= {*suites.DENSE_LAYERS, *suites.DEPTHWISE_LAYERS, *suites.NETWORKS}
+    assert set(mnn.RECORDED) <= {
+        *suites.DENSE_LAYERS,
+        *suites.DEPTHWISE_LAYERS,
+        *suites.NETWORKS,
+        *suites.MATMULS,
+        *suites.QUANTIZED_GEMVS,
+    }
 
 
 def test_a_cpu_is_never_timed(clock: Clock) -> None:
