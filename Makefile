@@ -11,13 +11,19 @@ COST_MODEL := /usr/bin/clang-22 /usr/bin/gcc /usr/include/CL/cl_layer.h
 EMULATOR := /usr/bin/qemu-hexagon
 ADB_PEER := .venv/adb /usr/bin/ss
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-models fuzz lint bench
 
 demo: .venv/installed-all | $(DRIVER)
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev | $(ADB_PEER) $(DRIVER) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
 	$(BIN)/pytest -n 2
+
+test-models: .venv/installed-dev | $(DRIVER)
+	$(BIN)/pytest -m whole_models
+
+fuzz: .venv/installed-dev | $(DRIVER) $(EMULATOR) /usr/bin/oclgrind
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
