@@ -8,16 +8,13 @@ from dataclasses import asdict, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from snaplight.errors import ModelError
 from snaplight.graph.reports import KernelReport, kernel_table, packet_table, with_packets
-from snaplight.runtime.hexagon.emulator import Emulator
-from snaplight.runtime.inputs import ordered_inputs
+from snaplight.runtime.execution import Executor, Inputs
 from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
 from snaplight.runtime.plan_file import read_plan
 from snaplight.runtime.replay import Progress
-from snaplight.runtime.runners import Runner, open_runner
 from snaplight.targets import Hexagon, hexagon_of, is_hexagon
 
 if TYPE_CHECKING:
@@ -57,42 +54,31 @@ class SavedModel:
     def __init__(
         self, plan: LaunchPlan, notes: Mapping[str, Any], device: str | None, progress: Progress | None
     ) -> None:
-        self.plan, self.device, self.progress = plan, device, progress
+        self.plan, self.device = plan, device
         self.target_name: str = notes.get("target", "an unnamed target")
         self.dtype: str | None = notes.get("dtype")
         self.accumulate: str = notes.get("accumulate", "float32")
         self.hexagon = Hexagon(**notes["hexagon"]) if notes.get("hexagon") else None
         noted = zip(plan.launches, notes.get("kernels") or [{}] * len(plan.launches), strict=True)
-        self.kernels = tuple(_report(plan, launch, note) for launch, note in noted)
-        self._runners: dict[str | None, Runner | Emulator] = {}
+        self._kernels = tuple(_report(plan, launch, note) for launch, note in noted)
+        self.executor = Executor(plan, self.hexagon, progress)
         if any(isinstance(one, HexagonKernel) != bool(self.hexagon) for one in plan.kernels):
             raise ValueError("the kernels are for another kind of chip")
 
-    def run(self, inputs: Mapping[str, ArrayLike], device: str | None = None) -> list[np.ndarray]:
-        arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
-        if not isinstance(runner, Emulator):
-            return runner.run(arrays)
-        result = runner.run(arrays)
-        self.kernels = with_packets(self.kernels, result.packets)
-        return result.outputs
+    @property
+    def kernels(self) -> tuple[KernelReport, ...]:
+        return with_packets(self._kernels, self.executor.packets)
 
-    def profile(
-        self, inputs: Mapping[str, ArrayLike], repeat: int = 10, device: str | None = None
-    ) -> list[float]:
-        arrays, runner = ordered_inputs(self.plan.inputs, inputs), self._runner(device or self.device)
-        return runner.profile(arrays, repeat)
+    def run(
+        self, inputs: Inputs, device: str | None = None, *, tables: Mapping[str, str] | None = None
+    ) -> list[np.ndarray]:
+        return self.executor.run(inputs, device or self.device, tables)
+
+    def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
+        return self.executor.profile(inputs, repeat, device or self.device)
 
     def report(self) -> str:
         return (packet_table if self.hexagon else kernel_table)(self.kernels)
-
-    def _runner(self, device: str | None) -> Runner | Emulator:
-        if device not in self._runners:
-            self._runners[device] = (
-                Emulator(self.plan, self.hexagon, device)
-                if self.hexagon
-                else open_runner(self.plan, device, progress=self.progress)
-            )
-        return self._runners[device]
 
 
 def _report(plan: LaunchPlan, launch: Launch, note: Mapping[str, Any]) -> KernelReport:

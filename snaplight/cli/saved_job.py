@@ -51,5 +51,5 @@ class SavedJob:
         return [self._args.model, *self.input_files.values()]
 
     def compile(self, progress: Progress) -> SavedModel:
-        self._model.progress = functools.partial(progress, "Building")
+        self._model.executor.progress = functools.partial(progress, "Building")
         return self._model

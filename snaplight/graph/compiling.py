@@ -1,4 +1,4 @@
-"""From a model with fixed shapes to a launch plan."""
+"""From a model with fixed or bounded shapes to a launch plan."""
 
 from __future__ import annotations
 
@@ -15,19 +15,24 @@ from snaplight.analysis.expressions import (
     dtype_of,
     find,
     new_buffer,
-    shape_of,
+    is_static,
     substitute,
 )
 from snaplight.analysis.reads import reads_of
 from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
-from snaplight.graph.launches import Call, PlanBuilder, Progress, call_main
+from snaplight.graph.formulas import formula_of
+from snaplight.graph.interpreting import Interpreter
+from snaplight.graph.launches import Argument, Call, PlanBuilder
 from snaplight.graph.onnx_import import first_line
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for, to_kernels
 from snaplight.graph.reports import KernelReport
-from snaplight.graph.sources import PrimFuncSource, Shapes, Source
+from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.replay import Progress
+from snaplight.runtime.sizing import Sizing
 from snaplight.schedule_rules.base import needs_schedule
 from snaplight.targets import Limits, is_hexagon
 from snaplight.texture.flat import Sheet
@@ -43,21 +48,26 @@ class Compiled:
 
 
 def compile_source(
-    source: Source, shapes: Shapes, target: Target, options: Options, progress: Progress | None
+    source: Source,
+    shapes: Shapes,
+    target: Target,
+    options: Options,
+    progress: Progress | None,
+    bounds: Bounds | None = None,
 ) -> Compiled:
-    rules = rules_for(target, options)
+    rules, sizing = rules_for(target, options), Sizing(bounds or {})
     with reporting_failures():
         if isinstance(source, PrimFuncSource):
-            builder = PlanBuilder(target, rules)
-            plan = _plan_function(builder, source, shapes, target, options)
+            builder = PlanBuilder(target, rules, False, sizing)
+            plan = _plan_function(builder, source, shapes, sizing.bounds, target, options)
         else:
-            mod = to_kernels(source.with_shapes(shapes), target, options)
-            builder = PlanBuilder(target, rules, flat=not is_hexagon(target) and _can_be_flat(mod, target))
-            inputs, outputs = call_main(builder, mod, progress)
+            mod = to_kernels(source.with_shapes(shapes, sizing.bounds), target, options)
+            builder = PlanBuilder(target, rules, not is_hexagon(target) and _can_be_flat(mod, target), sizing)
+            main = Interpreter(builder, mod, ())
+            outputs = main.outputs(progress)
             names = source.outputs or [f"output{n}" for n in range(len(outputs))]
-            plan = builder.finish(
-                list(zip(source.inputs, inputs, strict=True)), list(zip(names, outputs, strict=True))
-            )
+            inputs = list(zip(source.inputs, main.inputs.values(), strict=True))
+            plan = builder.finish(inputs, list(zip(names, outputs, strict=True)))
     return Compiled(plan, tuple(builder.reports), tuple(builder.calls))
 
 
@@ -84,33 +94,36 @@ def _can_be_flat(mod: tvm.IRModule, target: Target) -> bool:
 
 
 def _plan_function(
-    builder: PlanBuilder, source: PrimFuncSource, shapes: Shapes, target: Target, options: Options
+    builder: PlanBuilder,
+    source: PrimFuncSource,
+    shapes: Shapes,
+    bounds: Bounds,
+    target: Target,
+    options: Options,
 ) -> LaunchPlan:
-    func = source.with_shapes(shapes)
+    func, sizes = source.with_shapes(shapes, bounds), source.symbols(shapes, bounds)
     if not source.outputs:
         raise ModelError("the function writes none of its parameters")
     for param in func.params:
-        if not tirx.is_buffer_var(param):
+        if not tirx.is_buffer_var(param) and param not in sizes:
             raise ModelError(f"parameter {param.name!r} is not a buffer: fix its value with `specialize`")
-        if (
-            options.dtype
-            and dtype_of(param).startswith("float")
-            and options.dtype not in map(dtype_of, func.params)
-        ):
-            raise InputError(
-                f"dtype={options.dtype!r} does not apply to a PrimFunc, whose buffers keep their own dtypes"
-            )
+    buffers = dict(zip(source.buffers, filter(tirx.is_buffer_var, func.params), strict=True))
+    dtypes = set(map(dtype_of, buffers.values()))
+    if options.dtype and options.dtype not in dtypes and any(one.startswith("float") for one in dtypes):
+        raise InputError(
+            f"dtype={options.dtype!r} does not apply to a PrimFunc, whose buffers keep their own dtypes"
+        )
     tensors = {
-        name: builder.tensor(shape_of(param), dtype_of(param))
-        for name, param in zip(source.buffers, func.params, strict=True)
+        one: builder.tensor([formula_of(extent, sizes) for extent in one.shape], dtype_of(one))
+        for one in buffers.values()
     }
+    arguments: list[Argument] = [tensors.get(param) or sizes[param] for param in func.params]
     name = str(func.attrs.get("global_symbol", "main"))
-    builder.call(
-        name, func if is_hexagon(target) else _with_scopes(func, Limits.of(target)), list(tensors.values())
+    builder.call(name, func if is_hexagon(target) else _with_scopes(func, Limits.of(target)), arguments)
+    inputs, outputs = (
+        [(name, tensors[buffers[name]]) for name in side] for side in (source.inputs, source.outputs)
     )
-    return builder.finish(
-        *([(name, tensors[name]) for name in side] for side in (source.inputs, source.outputs))
-    )
+    return builder.finish(inputs, outputs)
 
 
 def _with_scopes(func: tirx.PrimFunc, limits: Limits) -> tirx.PrimFunc:
@@ -123,7 +136,7 @@ def _with_scopes(func: tirx.PrimFunc, limits: Limits) -> tirx.PrimFunc:
     chosen = {
         one: choose_storage([Tensor.of(one, reads.get(one))], limits)
         for one in func.params
-        if one.scope() == GLOBAL and one not in updated
+        if tirx.is_buffer_var(one) and one.scope() == GLOBAL and is_static(one) and one not in updated
     }
     scoped = {
         one: new_buffer(one.name, one.shape, dtype_of(one), storage.scope) for one, storage in chosen.items()

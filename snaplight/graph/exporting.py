@@ -11,16 +11,19 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from snaplight import targets
+from snaplight.errors import InputError
 from snaplight.graph.compiling import reporting_failures
 from snaplight.graph.hosts import is_android
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import pipeline_for, rules_for
 from snaplight.graph.quiet import without_scope_warnings
-from snaplight.graph.sources import PrimFuncSource, Shapes, Source, with_values
+from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.sources import PrimFuncSource, Source, with_values
 from snaplight.graph.vm_storage import check_storage
 from snaplight.runtime.hexagon.library import link_library
 from snaplight.runtime.hexagon.tools import find_zig
 from snaplight.runtime.host_library import link_host_library
+from snaplight.runtime.plan_file import SUFFIX
 from snaplight.tir_pipeline import TIR_PIPELINE
 
 
@@ -29,17 +32,23 @@ def check_exportable(target: Target) -> None:
     find_zig("hexagon" if targets.is_hexagon(target) else "android")
 
 
+def check_unbounded(bounds: Bounds) -> None:
+    """TVM's runtime would take an input over its bound without complaint, and give wrong results."""
+    if bounds:
+        raise InputError(f"a library is for fixed shapes: save a model with bounds as NAME{SUFFIX}, or fix them")
+
+
 def library_of(source: Source, shapes: Shapes, target: Target, options: Options, name: str) -> bytes:
     """The kernels, and for a graph the Relax executable with its weights."""
     check_exportable(target)
     with reporting_failures():
         if isinstance(source, PrimFuncSource):
-            func = with_values(source.with_shapes(shapes), {}).with_attr("global_symbol", "main")
+            func = with_values(source.with_shapes(shapes, {}), {}).with_attr("global_symbol", "main")
             with target:
                 mod = dlight.ApplyDefaultSchedule(*rules_for(target, options))(tvm.IRModule({"main": func}))
             built = tvm.compile(mod, target, tir_pipeline=TIR_PIPELINE)
         else:
-            mod = pipeline_for(target, options)(source.with_shapes(shapes))
+            mod = pipeline_for(target, options)(source.with_shapes(shapes, {}))
             if not targets.is_hexagon(target):
                 check_storage(mod, target)
             built = tvm.compile(_with_host_code(mod), target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)

@@ -30,7 +30,9 @@ class KernelReport:
     plan_reason: str = ""  # what the records say of it, if any were given
 
 
-def with_packets(reports: Sequence[KernelReport], packets: Sequence[int]) -> tuple[KernelReport, ...]:
+def with_packets(reports: Sequence[KernelReport], packets: Sequence[int] | None) -> tuple[KernelReport, ...]:
+    if packets is None:
+        return tuple(reports)
     return tuple(replace(one, packets=count) for one, count in zip(reports, packets, strict=True))
 
 

@@ -1,53 +1,112 @@
-"""Fixes the symbolic dimensions of a model's inputs."""
+"""Fixes or bounds the symbolic dimensions of a model's inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 from snaplight.errors import InputError
+from snaplight.runtime.formulas import format_shape
 
 Shape = tuple[int | str, ...]
+Shapes = Mapping[str, Sequence[int | str]]
+Bounds = Mapping[str, int]
 
 UNNAMED = "?"  # a symbolic dimension that the model gives no name
 ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
+LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
 
 
-def fix_shapes(declared: dict[str, Shape], given: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+class Derived(str):
+    """A dimension such as `n * 2`, which follows from the others."""
+
+
+def fix_shapes(declared: dict[str, Shape], given: Shapes) -> dict[str, tuple[int, ...]]:
     """Every input's shape. A named dimension that one input fixes is fixed for the others too."""
+    shapes = named_shapes(declared, given)
+    for name, shape in shapes.items():
+        if any(isinstance(extent, str) for extent in shape):
+            raise _unfixed(name, declared[name])
+    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+
+
+def bound_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds) -> dict[str, Shape]:
+    """As `fix_shapes`, but a dimension that `bounds` names stays as that name."""
+    shapes = named_shapes(declared, given, bounds)
+    for name, shape in shapes.items():
+        if free_dimensions(shape, bounds):
+            raise _unfixed(name, declared[name])
+    return shapes
+
+
+def named_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds | None = None) -> dict[str, Shape]:
+    """The declared shapes with all that `given` says of them. It may name a dimension that has a bound."""
+    bounds = checked_bounds(bounds)
     if not isinstance(given, Mapping):
         raise InputError(f"shapes must be a mapping from name to shape, not {type(given).__name__}")
-    bound: dict[int | str, int] = {}
+    known: dict[int | str, int | str] = {}
     for name, shape in given.items():
         if name not in declared:
             raise InputError(
                 f"the model has no input {name!r}; its inputs are {', '.join(map(repr, declared))}"
             )
-        _bind(name, declared[name], shape, bound)
-    fixed = {}
-    for name, dims in declared.items():
-        extents = given.get(name, [bound.get(dim, dim) for dim in dims])
-        if any(isinstance(extent, str) for extent in extents):
-            raise InputError(f"input {name!r} has the symbolic shape {_format(dims)}: give it a fixed shape")
-        fixed[name] = tuple(map(int, extents))
-    return fixed
+        _bind(name, declared[name], shape, bounds, known)
+    shapes = {
+        name: tuple(
+            extent if isinstance(extent, str) else int(extent)
+            for extent in given.get(name, [known.get(dim, dim) for dim in dims])
+        )
+        for name, dims in declared.items()
+    }
+    names = dict.fromkeys(dim for shape in shapes.values() for dim in free_dimensions(shape, {}))
+    for size in bounds:
+        if size in known and size not in names:
+            raise InputError(f"dimension {size!r} has a bound, but its shape makes it {known[size]!r}")
+        if size not in names or size in (UNNAMED, *ANY_RANK):
+            choices = ", ".join(repr(name) for name in names if name not in (UNNAMED, *ANY_RANK))
+            raise InputError(
+                f"no input has a symbolic dimension {size!r}; "
+                + (f"they have {choices}" if choices else "name one in its shape to give it a bound")
+            )
+    return shapes
 
 
-def _bind(name: str, dims: Shape, shape: Sequence[int], bound: dict[int | str, int]) -> None:
-    """Checks a given shape against the declared one, and records its named dimensions in `bound`."""
-    if not isinstance(shape, Collection):
+def free_dimensions(shape: Shape, bounds: Bounds) -> list[str]:
+    """Those that are neither fixed nor bounded."""
+    return [dim for dim in shape if isinstance(dim, str) and not isinstance(dim, Derived) and dim not in bounds]
+
+
+def checked_bounds(bounds: Bounds | None) -> dict[str, int]:
+    if not isinstance(bounds, Mapping | None):
+        raise InputError(f"bounds must be a mapping from name to size, not {type(bounds).__name__}")
+    for size, bound in (bounds or {}).items():
+        if isinstance(bound, bool) or not isinstance(bound, Integral) or not 1 <= bound <= LARGEST_EXTENT:
+            raise InputError(
+                f"the bound of {size!r} must be a whole number from 1 to {LARGEST_EXTENT}, not {bound!r}"
+            )
+    return {size: int(bound) for size, bound in (bounds or {}).items()}
+
+
+def _bind(
+    name: str, dims: Shape, shape: Sequence[int | str], bounds: Bounds, known: dict[int | str, int | str]
+) -> None:
+    """Checks a given shape against the declared one, and records its named dimensions in `known`."""
+    if not isinstance(shape, Collection) or isinstance(shape, str):
         raise InputError(f"the shape of input {name!r} must be a sequence of integers, not {shape!r}")
-    refusal = f"input {name!r} cannot have the shape {_format(shape)}"
+    refusal = f"input {name!r} cannot have the shape {format_shape(shape)}"
     least = 0 if 0 in dims else 1  # only a tensor that is declared empty may be
-    if not all(isinstance(extent, Integral) and extent >= least for extent in shape):
-        raise InputError(f"{refusal}: extents must be positive integers")
+    for extent in shape:
+        if isinstance(extent, str) and not (extent in bounds or isinstance(extent, Derived)):
+            raise InputError(f"{refusal}: extents must be positive integers, or names that have a bound")
+        if not isinstance(extent, str) and not (isinstance(extent, Integral) and extent >= least):
+            raise InputError(f"{refusal}: extents must be positive integers")
     if dims == ANY_RANK:
         return
     pairs = list(zip(dims, shape, strict=False))
     if len(dims) != len(shape) or any(isinstance(dim, int) and dim != extent for dim, extent in pairs):
-        raise InputError(f"{refusal}: the model declares {_format(dims)}")
+        raise InputError(f"{refusal}: the model declares {format_shape(dims)}")
     for dim, extent in pairs:
-        if dim != UNNAMED and bound.setdefault(dim, extent) != extent:
-            raise InputError(f"{refusal}: dimension {dim!r} is already {bound[dim]}")
+        if dim != UNNAMED and known.setdefault(dim, extent) != extent:
+            raise InputError(f"{refusal}: dimension {dim!r} is already {known[dim]!r}")
 
 
-def _format(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+def _unfixed(name: str, dims: Shape) -> InputError:
+    return InputError(f"input {name!r} has the symbolic shape {format_shape(dims)}: give it a fixed shape")

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import onnx
 import tvm
 from tvm import ir, relax, tirx
+from tvm.sym import Analyzer
 
 from snaplight.analysis.accesses import overwritten_params, written_params
-from snaplight.analysis.expressions import dtype_of, is_constant, is_static, shape_of
+from snaplight.analysis.expressions import cast, dtype_of, index, variables
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
 from snaplight.graph.region import tensor_dtype
-from snaplight.graph.shapes import Shape, fix_shapes
+from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes
 
-Shapes = Mapping[str, Sequence[int]]
+UPPER_BOUNDS = "tir_var_upper_bound"  # TVM's own attribute
+
 AnyModel: TypeAlias = str | os.PathLike | onnx.ModelProto | tvm.IRModule | relax.Function | tirx.PrimFunc
 
 
 @dataclass(frozen=True)
 class OnnxSource:
     model: onnx.ModelProto
+    attributes: None = None
 
     @property
     def inputs(self) -> dict[str, tuple[Shape, str]]:
@@ -35,8 +38,8 @@ class OnnxSource:
     def outputs(self) -> list[str]:
         return [output.name for output in self.model.graph.output]
 
-    def with_shapes(self, shapes: Shapes) -> tvm.IRModule:
-        return import_onnx(self.model, shapes)
+    def with_shapes(self, shapes: Shapes, bounds: Bounds) -> tvm.IRModule:
+        return import_onnx(self.model, shapes, bounds)
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,18 @@ class RelaxSource:
             name: (_shape(_extents(param)), tensor_dtype(param.ty)) for name, param in self._params.items()
         }
 
-    def with_shapes(self, shapes: Shapes) -> tvm.IRModule:
-        values = _symbols({name: _extents(param) for name, param in self._params.items()}, shapes)
-        return relax.transform.BindSymbolicVars(values, "main")(self.mod) if values else self.mod
+    @property
+    def attributes(self) -> ir.DictAttrs:
+        return self.mod["main"].attrs
+
+    def with_shapes(self, shapes: Shapes, bounds: Bounds) -> tvm.IRModule:
+        symbols = _symbols({name: _extents(param) for name, param in self._params.items()}, shapes, bounds)
+        sizes = {size: tirx.Var(size, "int64") for size in bounds}
+        values = {var: sizes[value] if isinstance(value, str) else value for var, value in symbols.items()}
+        mod = relax.transform.BindSymbolicVars(values, "main")(self.mod) if values else self.mod.clone()
+        if bounds:
+            mod["main"] = mod["main"].with_attr(UPPER_BOUNDS, dict(bounds))
+        return mod
 
     @property
     def _params(self) -> dict[str, ir.Var]:
@@ -83,10 +95,17 @@ class PrimFuncSource:
     def buffers(self) -> dict[str, ir.Var]:
         return _named(list(filter(tirx.is_buffer_var, self.func.params)))
 
-    def with_shapes(self, shapes: Shapes) -> tirx.PrimFunc:
-        return with_values(
-            self.func, _symbols({name: self.buffers[name].shape for name in self.inputs}, shapes)
-        )
+    @property
+    def attributes(self) -> ir.DictAttrs:
+        return self.func.attrs
+
+    def symbols(self, shapes: Shapes, bounds: Bounds) -> dict[ir.Var, int | str]:
+        """The value of each variable of the inputs' shapes, or the name of its size."""
+        return _symbols({name: self.buffers[name].shape for name in self.inputs}, shapes, bounds)
+
+    def with_shapes(self, shapes: Shapes, bounds: Bounds) -> tirx.PrimFunc:
+        symbols = self.symbols(shapes, bounds)
+        return with_values(self.func, {var: n for var, n in symbols.items() if isinstance(n, int)}, symbols)
 
 
 Source = OnnxSource | RelaxSource | PrimFuncSource
@@ -117,32 +136,36 @@ def source_of(model: AnyModel) -> Source:
     return RelaxSource(mod)
 
 
-def with_values(func: tirx.PrimFunc, values: Mapping[ir.Var, float]) -> tirx.PrimFunc:
-    """The function with symbolic extents and scalar parameters fixed, for the tensors of a launch plan."""
-    func = _specialized(func, values)
-    # Those tensors are compact, which fixes any strides and offsets that the function leaves open.
-    wanted = []
+def with_values(
+    func: tirx.PrimFunc, values: Mapping[ir.Var, float], sizes: Collection[ir.Var] = ()
+) -> tirx.PrimFunc:
+    """The function with these extents and scalar parameters fixed. Its shapes may still use `sizes`."""
+    func = _specialized(func, {var: tirx.const(value, dtype_of(var)) for var, value in values.items()})
+    # A launch plan's tensors are compact, which fixes any strides and offsets that the function leaves open.
+    wanted, analyzer = [], Analyzer()
     for param in filter(tirx.is_buffer_var, func.params):
-        if not is_static(param):
+        if not variables(param.shape) <= set(sizes):
             raise ModelError(f"the shape of parameter {param.name!r} does not follow from the inputs' shapes")
-        wanted.append((param, param.elem_offset, 0))
-        shape = shape_of(param)
-        wanted += [(param, one, math.prod(shape[n + 1 :])) for n, one in enumerate(param.strides)]
+        wanted.append((param, param.elem_offset, index(0)))
+        for axis, stride in enumerate(param.strides):
+            wanted.append((param, stride, analyzer.simplify(math.prod(param.shape[axis + 1 :], start=index(1)))))
+    opened = {}
     for param, given, compact in wanted:
-        if not isinstance(given, ir.Var) and not is_constant(given, compact):
+        if isinstance(given, ir.Var) and given not in set(sizes):
+            opened[given] = analyzer.simplify(cast(compact, dtype_of(given)))
+        elif not analyzer.can_prove_equal(given, cast(compact, dtype_of(given))):
             raise ModelError(
                 f"parameter {param.name!r} has strides or an offset, and a launch plan's tensors are compact"
             )
-    return _specialized(func, {given: compact for _, given, compact in wanted if isinstance(given, ir.Var)})
+    return _specialized(func, opened)
 
 
-def _specialized(func: tirx.PrimFunc, values: Mapping[ir.Var, float]) -> tirx.PrimFunc:
+def _specialized(func: tirx.PrimFunc, values: Mapping[ir.Var, ir.Expr]) -> tirx.PrimFunc:
     """Only `specialize` reaches the variables in buffers' types, and it takes only parameters."""
     if not values:
         return func
     params = list(dict.fromkeys([*func.params, *values]))
-    constants = {var: tirx.const(value, dtype_of(var)) for var, value in values.items()}
-    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).specialize(constants)
+    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).specialize(values)
 
 
 def _named(params: Sequence[ir.Var]) -> dict[str, ir.Var]:
@@ -161,10 +184,15 @@ def _extents(param: ir.Var) -> Sequence[ir.Expr]:
 
 
 def _shape(extents: Sequence[ir.Expr]) -> Shape:
-    return tuple(one.value if isinstance(one, tirx.IntImm) else str(one) for one in extents)
+    return tuple(
+        one.value if isinstance(one, tirx.IntImm) else one.name if isinstance(one, ir.Var) else Derived(one)
+        for one in extents
+    )
 
 
-def _symbols(extents: Mapping[str, Sequence[ir.Expr]], shapes: Shapes) -> dict[ir.Var, int]:
-    fixed = fix_shapes({name: _shape(one) for name, one in extents.items()}, shapes)
-    pairs = (pair for name, one in extents.items() for pair in zip(one, fixed[name], strict=True))
+def _symbols(
+    extents: Mapping[str, Sequence[ir.Expr]], shapes: Shapes, bounds: Bounds
+) -> dict[ir.Var, int | str]:
+    known = bound_shapes({name: _shape(one) for name, one in extents.items()}, shapes, bounds)
+    pairs = (pair for name, one in extents.items() for pair in zip(one, known[name], strict=True))
     return {extent: value for extent, value in pairs if isinstance(extent, ir.Var)}

@@ -18,11 +18,11 @@ def check_plan(plan: LaunchPlan, device: Device) -> None:
     """Raises DeviceError for the first limit that is broken, of those known before building."""
     for memory in plan.memories:
         _check_memory(memory, device)
-    total = sharing_on(plan, device).nbytes + sum(plan.memories[number].nbytes for number in plan.constants)
+    total = sharing_on(plan, device).nbytes + sum(plan.memories[number].nbytes for number in plan.lasting)
     _at_most(device, "the model", total, "bytes of memory", device.limits.memory_bytes)
     for kernel in plan.kernels:
         _check_kernel(kernel, device)
-    for launch in plan.launches:
+    for launch in (launch for route in plan.routes for launch in route.launches):
         _check_launch(launch, f"kernel {plan.kernels[launch.kernel].name}", device)
 
 

@@ -8,14 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from snaplight.errors import InputError
+from snaplight.runtime.formulas import format_shape
 from snaplight.runtime.plan import Port
 
 
-def ordered_inputs(ports: Sequence[Port], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
-    """One contiguous array for each port, of the port's shape and dtype."""
-    names = [port.name for port in ports]
+def named_arrays(given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(f"inputs must be a mapping from name to array, not {type(given).__name__}")
+    return {name: _array_of(name, value) for name, value in given.items()}
+
+
+def ordered_inputs(ports: Sequence[Port], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+    """One contiguous array for each port, of its dtype and fixed extents. `plan.sizes_of` checks others."""
+    names, given = [port.name for port in ports], named_arrays(given)
     if unknown := [name for name in given if name not in names]:
         raise InputError(f"unknown input {_quoted(unknown)}; the model takes {_quoted(names) or 'none'}")
     if missing := [name for name in names if name not in given]:
@@ -40,17 +45,22 @@ def random_array(port: Port, seed: int) -> np.ndarray:
     return random.integers(0, 2, port.shape, np.uint8).astype(dtype)
 
 
-def _conform(port: Port, value: ArrayLike) -> np.ndarray:
+def _array_of(name: str, value: ArrayLike) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise InputError(f"input {port.name!r} is not an array: {' '.join(str(error).split())}") from error
-    dtype = np.dtype(port.dtype)
+        raise InputError(f"input {name!r} is not an array: {' '.join(str(error).split())}") from error
+
+
+def _conform(port: Port, value: ArrayLike) -> np.ndarray:
+    array, dtype = _array_of(port.name, value), np.dtype(port.dtype)
     # A dtype's name leaves out its byte order.
     if array.dtype.name != dtype.name and not array.dtype.kind == dtype.kind == "f":
         raise InputError(f"input {port.name!r} has dtype {array.dtype.name}, but the model takes {dtype}")
-    if array.shape != port.shape:
-        raise InputError(f"input {port.name!r} has shape {array.shape}, but the model takes {port.shape}")
+    pairs = zip(port.declared, array.shape, strict=False)
+    if array.ndim != len(port.shape) or any(isinstance(one, int) and one != real for one, real in pairs):
+        takes = format_shape(port.formulas) if port.formulas else port.shape
+        raise InputError(f"input {port.name!r} has shape {array.shape}, but the model takes {takes}")
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         converted = np.asarray(array, dtype, order="C")
     if dtype.itemsize < array.dtype.itemsize:

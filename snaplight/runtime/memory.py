@@ -17,9 +17,9 @@ CHANNEL_TYPES = {"float16": cl.channel_type.HALF_FLOAT, "float32": cl.channel_ty
 def allocate(backend: Backend, plan: LaunchPlan, sharing: Arena | Pool) -> dict[int, Allocation]:
     """Storage for each memory that the plan uses."""
     flags = cl.mem_flags
-    made = {
-        number: Allocation.new(backend, plan.memories[number], flags.READ_ONLY) for number in plan.constants
-    }
+    lasting = dict.fromkeys(plan.constants, flags.READ_ONLY)
+    lasting |= dict.fromkeys(plan.caches.values(), flags.READ_WRITE)
+    made = {number: Allocation.new(backend, plan.memories[number], one) for number, one in lasting.items()}
     if isinstance(sharing, Pool):
         objects = [Allocation.new(backend, memory, flags.READ_WRITE) for memory in sharing.objects]
         return made | {number: objects[slot] for number, slot in sharing.slots.items()}

@@ -76,9 +76,8 @@ class _LocalBackend:
         self._copy(data, memory, region)
         return data
 
-    def bind(self, kernel: Handle, arguments: Sequence[Handle | bytes]) -> None:
-        for position, argument in enumerate(arguments):
-            kernel.set_arg(position, argument)
+    def bind(self, kernel: Handle, position: int, argument: Handle | np.generic) -> None:
+        kernel.set_arg(position, argument.tobytes() if isinstance(argument, np.generic) else argument)
 
     def launch(self, launches: Sequence[tuple[Handle, Launch]]) -> Callable[[], list[float]]:
         events = [

@@ -13,8 +13,10 @@ import pyopencl as cl
 
 from snaplight.errors import DeviceError, InputError
 from snaplight.runtime.backend import Backend, Built, DriverError, Handle
+from snaplight.runtime.binding import BoundLaunches
 from snaplight.runtime.checks import check_built, check_plan, sharing_on
 from snaplight.runtime.devices import Device
+from snaplight.runtime.formulas import evaluate
 from snaplight.runtime.inputs import checked_inputs
 from snaplight.runtime.memory import Allocation, allocate
 from snaplight.runtime.plan import LaunchPlan, Scalar
@@ -28,52 +30,68 @@ class Replay:
     """A plan that is built, allocated and ready to run. Threads may share one: their runs take turns.
 
     `progress` is called with (built, total) after each kernel is built. `poison` fills all memory but the
-    constants with NaN before each run, which exposes a kernel that reads or leaves what nothing wrote.
+    constants and what the caches hold with NaN before each run, which exposes a kernel that reads or leaves
+    what nothing wrote.
     """
 
     def __init__(self, plan: LaunchPlan, backend: Backend, progress: Progress | None, poison: bool) -> None:
         self.plan, self.device = plan, backend.device
+        self.cached = 0  # positions in the caches
         self._backend, self._poison = backend, poison
         self._lock = threading.Lock()
         check_plan(plan, self.device)
         self.sharing = sharing_on(plan, self.device)
         with reporting(self.device, "load the model"):
-            self._kernels = self._build(progress)
+            programs = self._build(progress)
+            kernels = {route: self._kernels(route, programs) for route in plan.routes}
             self._memories = self._allocate()
-            self._bind_arguments()
+            self._bound = {route: self._bind(route, kernels[route]) for route in plan.routes}
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Takes and returns arrays in the order of the plan's ports. Each output is a new array."""
         arrays = checked_inputs(self.plan.inputs, inputs)
         with self._lock, reporting(self.device, "run the model"):
-            self._enqueue(self._stage(arrays))
+            route, sizes = self._resize(arrays)
+            self._enqueue(route, self._stage(route, arrays))
             self._backend.finish()
-            return [self._memories[port.memory].read(port) for port in self.plan.outputs]
+            outputs = [self._memories[port.memory].read(port.at(sizes)) for port in route.outputs]
+            # Kernels only append, so what a failed run wrote is past the end and counts for nothing.
+            self.cached += evaluate(self.plan.sizing.added, sizes)
+            return outputs
 
     def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
-        """The median microseconds that the device spends on each launch, over `repeat` runs."""
+        """The median microseconds of each launch, over `repeat` runs. The caches do not grow."""
         if not isinstance(repeat, Integral) or repeat < 1:
             raise InputError(f"repeat must be a whole number of at least 1, not {repeat}")
         arrays = checked_inputs(self.plan.inputs, inputs)
         runs: list[list[float]] = []
         with self._lock, reporting(self.device, "profile the model"):
-            staged = self._stage(arrays)
+            route, _ = self._resize(arrays)
+            staged = self._stage(route, arrays)
             while left := repeat + 1 - len(runs):  # the first is a warm-up
-                started = [self._enqueue(staged) for _ in range(min(left, _RUNS_IN_FLIGHT))]
+                started = [self._enqueue(route, staged) for _ in range(min(left, _RUNS_IN_FLIGHT))]
                 self._backend.finish()
                 runs += [times() for times in started]
-        medians = (statistics.median(times) for times in zip(*runs[1:], strict=True))
-        return [next(medians) if all(launch.global_size) else 0.0 for launch in self.plan.launches]
+            medians = (statistics.median(times) for times in zip(*runs[1:], strict=True))
+            return [next(medians) if all(one.global_size) else 0.0 for _, one in self._bound[route].launches]
 
-    def _build(self, progress: Progress | None) -> list[Built]:
-        """One kernel object for each launch, so that each keeps its own arguments."""
+    def reset(self) -> None:
+        """Empties the caches."""
+        with self._lock:
+            self.cached = 0
+
+    def _build(self, progress: Progress | None) -> list[Handle]:
         programs = []
         for kernel in self.plan.kernels:
             programs.append(self._backend.program(kernel))
             if progress:
                 progress(len(programs), len(self.plan.kernels))
+        return programs
+
+    def _kernels(self, route: LaunchPlan, programs: Sequence[Handle]) -> list[Built]:
+        """One kernel object for each launch, so that each keeps its own arguments."""
         built = []
-        for launch in self.plan.launches:
+        for launch in route.launches:
             name = self.plan.kernels[launch.kernel].name
             with reporting(self.device, f"create kernel {name}"):
                 built.append(self._backend.kernel(programs[launch.kernel], name))
@@ -87,33 +105,37 @@ class Replay:
         self._backend.finish()
         return memories
 
-    def _bind_arguments(self) -> None:
-        for kernel, launch in zip(self._kernels, self.plan.launches, strict=True):
-            arguments = [
-                np.array(one.value, one.dtype).tobytes()
-                if isinstance(one, Scalar)
-                else self._memories[one].handle
-                for one in launch.arguments
-            ]
+    def _bind(self, route: LaunchPlan, kernels: Sequence[Built]) -> BoundLaunches:
+        for kernel, launch in zip(kernels, route.launches, strict=True):
             with reporting(self.device, f"set the arguments of kernel {kernel.name}"):
-                self._backend.bind(kernel.handle, arguments)
+                for position, one in enumerate(launch.arguments):
+                    if isinstance(one, Scalar):
+                        self._backend.bind(kernel.handle, position, np.dtype(one.dtype).type(one.value))
+                    else:
+                        self._backend.bind(kernel.handle, position, self._memories[one].handle)
+                self._backend.finish()
+        return BoundLaunches(self._backend, [kernel.handle for kernel in kernels], route.launches)
 
-    def _stage(self, arrays: list[np.ndarray]) -> list[Handle]:
-        ports = zip(self.plan.inputs, arrays, strict=True)
+    def _resize(self, arrays: list[np.ndarray]) -> tuple[LaunchPlan, dict[str, int]]:
+        sizes = self.plan.sizes_of([array.shape for array in arrays], self.cached)
+        route = self.plan.route(sizes)
+        self._bound[route].resize(sizes)
+        return route, sizes
+
+    def _stage(self, route: LaunchPlan, arrays: list[np.ndarray]) -> list[Handle]:
+        ports = zip(route.inputs, arrays, strict=True)
         return [self._memories[port.memory].stage(array) for port, array in ports]
 
-    def _enqueue(self, staged: list[Handle]) -> Callable[[], list[float]]:
+    def _enqueue(self, route: LaunchPlan, staged: list[Handle]) -> Callable[[], list[float]]:
         """Uploads the inputs, whose memory the last run reused, and starts the launches with work-items."""
         if self._poison:
+            kept = self.plan.lasting if self.cached else self.plan.constants
             for index, memory in self._memories.items():
-                if index not in self.plan.constants:
+                if index not in kept:
                     memory.poison()
-        for port, data in zip(self.plan.inputs, staged, strict=True):
+        for port, data in zip(route.inputs, staged, strict=True):
             self._memories[port.memory].write(data)
-        launches = zip(self._kernels, self.plan.launches, strict=True)
-        return self._backend.launch(
-            [(kernel.handle, one) for kernel, one in launches if all(one.global_size)]
-        )
+        return self._backend.launch([one for one in self._bound[route].launches if all(one[1].global_size)])
 
 
 @contextmanager

@@ -41,6 +41,13 @@ class Runner(Protocol):
     @property
     def device(self) -> Measurer: ...
 
+    @property
+    def cached(self) -> int:
+        """How many positions the caches hold."""
+
+    def reset(self) -> None:
+        """Empties the caches."""
+
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Takes and returns arrays in the order of the plan's ports."""
 

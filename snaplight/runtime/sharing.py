@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from snaplight.runtime.plan import Buffer, Image, LaunchPlan, Memory
@@ -12,23 +13,27 @@ START_ALIGNMENT = 4096  # bytes
 
 
 def lifetimes(plan: LaunchPlan) -> dict[int, range]:
-    """The steps at which each memory but the constants is in use: upload, each launch, then download."""
-    steps = [
-        [port.memory for port in plan.inputs],
-        *([one for one in launch.arguments if isinstance(one, int)] for launch in plan.launches),
-        [port.memory for port in plan.outputs],
-    ]
+    """The steps at which each memory but the constants and caches is in use."""
     found: dict[int, range] = {}
-    for step, used in enumerate(steps):
+    lasting = plan.lasting
+    for step, used in enumerate(_steps(plan)):
         for number in used:
-            if number not in plan.constants:
+            if number not in lasting:
                 found[number] = range(found[number].start if number in found else step, step + 1)
     return found
 
 
+def _steps(plan: LaunchPlan) -> Iterator[list[int]]:
+    """The memories of the upload, of each launch and of the download, for one route after another."""
+    for route in plan.routes:
+        yield [port.memory for port in route.inputs]
+        yield from ([one for one in launch.arguments if isinstance(one, int)] for launch in route.launches)
+        yield [port.memory for port in route.outputs]
+
+
 def live_peak_bytes(plan: LaunchPlan) -> int:
     """The least that any placement could take."""
-    alive = [0] * (len(plan.launches) + 2)
+    alive = [0 for _ in _steps(plan)]
     for number, steps in lifetimes(plan).items():
         for step in steps:
             alive[step] += plan.memories[number].nbytes
@@ -55,7 +60,7 @@ class Arena:
     def of(cls, plan: LaunchPlan) -> Arena:
         """Largest first, each at the lowest offset that is free for its whole life."""
         lives, offsets, end = lifetimes(plan), {}, 1
-        taken: list[list[tuple[int, int]]] = [[] for _ in range(len(plan.launches) + 2)]
+        taken: list[list[tuple[int, int]]] = [[] for _ in _steps(plan)]
         for number in sorted(lives, key=lambda n: -span_bytes(plan.memories[n])):
             size, offset = round_up(span_bytes(plan.memories[number]), START_ALIGNMENT), 0
             for start, stop in sorted({span for step in lives[number] for span in taken[step]}):

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.target import Target
 
 from snaplight.analysis.accesses import overwritten_params, written_params
-from snaplight.analysis.expressions import dtype_of, shape_of
 from snaplight.errors import LoweringError
-from snaplight.graph.launches import Call, PlanBuilder
+from snaplight.graph.launches import Argument, Call, PlanBuilder, Tensor
 from snaplight.records import Data
+from snaplight.runtime.formulas import evaluate, is_fixed
 from snaplight.runtime.inputs import random_array
 from snaplight.runtime.plan import LaunchPlan, Port
+from snaplight.runtime.sizing import Sizing
 from snaplight.schedule_rules.base import Choice, Plan, Rule
 from snaplight.targets import Limits
 from snaplight.texture.flat import Sheet
@@ -45,34 +47,47 @@ class Kernel:
         return self.rule.restore(self.rule.match(self.func), self.target, settings)
 
     def launches(self, settings: Data) -> LaunchPlan:
-        """With the model's own constants. Outputs are inputs too, so that they can start as poison."""
-        builder = PlanBuilder(self.target, [self._pinned(settings)], self.call.flat)
-        tensors = [
-            builder.tensor(shape_of(param), dtype_of(param), constant)
-            for param, constant in zip(self.func.params, self.call.constants, strict=True)
+        """With the model's own constants, and sizes at their bounds.
+
+        Outputs are inputs too, so that they can start as poison.
+        """
+        call = self.call
+        builder = PlanBuilder(self.target, [self._pinned(settings)], call.flat, call.sizing)
+        arguments = [
+            builder.tensor(one.shape, one.dtype, one.constant) if isinstance(one, Tensor) else one
+            for one in call.arguments
         ]
-        builder.call(self.call.name, self.func, tensors)
+        builder.call(call.name, self.func, arguments)
         plan, written = builder.finish([], []), set(written_params(self.func))
         ports = {}
-        for param, tensor, constant in zip(self.func.params, tensors, self.call.constants, strict=True):
+        for param, tensor in self._variables(arguments).items():
             size = plan.memories[tensor.memory].nbytes // np.dtype(tensor.dtype).itemsize
-            if constant is None:
-                ports[param] = Port(param.name, (size,), tensor.dtype, tensor.memory)
+            if not is_fixed(tensor.shape):
+                size = math.prod(self._shape(tensor))
+            ports[param] = Port(param.name, (size,), tensor.dtype, tensor.memory)
         outputs = tuple(port for param, port in ports.items() if param in written)
-        return replace(plan, inputs=tuple(ports.values()), outputs=outputs)
+        launches = tuple(launch.at(call.sizing.largest) for launch in plan.launches)
+        return replace(plan, inputs=tuple(ports.values()), outputs=outputs, launches=launches, sizing=Sizing())
 
     def inputs(self) -> list[np.ndarray]:
         """For `launches`, the same each time."""
         arrays, overwritten = [], set(overwritten_params(self.func))
-        for seed, (param, constant) in enumerate(zip(self.func.params, self.call.constants, strict=True)):
-            if constant is None:
-                array = random_array(Port("", shape_of(param), dtype_of(param), 0), seed)
-                if self.call.flat and is_texture(param.scope()):
-                    array = Sheet.of(param, Limits.of(self.target).image_side).arrange(array)
-                arrays.append(array.ravel())
-                if param in overwritten:
-                    arrays[-1].view(np.uint8).fill(POISON)
+        for seed, (param, tensor) in enumerate(self._variables(self.call.arguments).items()):
+            array = random_array(Port("", self._shape(tensor), tensor.dtype, 0), seed)
+            if self.call.flat and is_texture(param.scope()):
+                array = Sheet.of(param, Limits.of(self.target).image_side).arrange(array)
+            arrays.append(array.ravel())
+            if param in overwritten:
+                arrays[-1].view(np.uint8).fill(POISON)
         return arrays
+
+    def _variables(self, arguments: Sequence[Argument]) -> dict[ir.Var, Tensor]:
+        """The parameters that are tensors, but not constants."""
+        pairs = zip(self.func.params, arguments, strict=True)
+        return {param: one for param, one in pairs if isinstance(one, Tensor) and one.constant is None}
+
+    def _shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tuple(evaluate(extent, self.call.sizing.largest) for extent in tensor.shape)
 
     def _pinned(self, settings: Data) -> Rule:
         if (plan := self.plan(settings)) is None:

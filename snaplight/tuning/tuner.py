@@ -15,8 +15,9 @@ from snaplight.errors import InputError
 from snaplight.graph.compiling import compile_source
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for
-from snaplight.graph.shapes import fix_shapes
-from snaplight.graph.sources import AnyModel, Shapes, source_of
+from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.sources import AnyModel, source_of
+from snaplight.graph.variants import Variants
 from snaplight.model import StepProgress
 from snaplight.schedule_rules.recorded import name_of
 from snaplight.tuning.kernels import kernels_of
@@ -40,6 +41,7 @@ def tune(
     seconds: float | None = None,
     timeout: float = 60.0,
     shapes: Shapes | None = None,
+    bounds: Bounds | None = None,
     device: str | None = None,
     measurer: Measurer | Sequence[Measurer] | None = None,
     fuse_conversions: bool = True,
@@ -51,12 +53,14 @@ def tune(
     starts after `seconds`. With neither, the budget is 16 trials a kernel. One that takes over `timeout`
     seconds fails. A `measurer`, or one for each of several devices, takes the place of `device`.
     The other arguments are those of `compile`, and must be the same there for the records to apply.
+    Kernels are measured with each size at its bound.
     """
     _check_budget(trials, seconds, timeout)
     deadline = time.monotonic() + (seconds or math.inf)
     target, source = target_for(target, device), source_of(model)
     options = Options.of(dtype, accumulate, fuse_conversions)
-    shapes = fix_shapes({name: shape for name, (shape, _) in source.inputs.items()}, shapes or {})
+    variants = Variants(source, shapes, bounds, target)
+    shapes = dict(variants.largest())
     if measurer is None:
         measurer = measurers_for(target, device, timeout)
     elif device is not None or not measurer:
@@ -64,7 +68,7 @@ def tune(
     log = Log(records)
 
     scheduling = (lambda done, total: progress("Scheduling", done, total)) if progress else None
-    calls = compile_source(source, shapes, target, options, scheduling).calls
+    calls = compile_source(source, shapes, target, options, scheduling, variants.bounds).calls
     kernels = kernels_of(calls, rules_for(target, options), target)
     if not kernels:
         return Tuning(name_of(target), log.path, 0, ())

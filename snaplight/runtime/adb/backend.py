@@ -82,13 +82,11 @@ class AdbBackend:
     def read(self, memory: Slot, nbytes: int, region: Triple | None) -> np.ndarray:
         return np.frombuffer(self.session.call(Operation.READ, memory, nbytes, *region or ()), np.uint8)
 
-    def bind(self, kernel: Slot, arguments: Sequence[Slot | bytes]) -> None:
-        for position, argument in enumerate(arguments):
-            if isinstance(argument, Slot):
-                self.session.post(Operation.BIND, kernel, position, argument)
-            else:
-                self.session.post(Operation.BIND, kernel, position, data=argument)
-        self.finish()
+    def bind(self, kernel: Slot, position: int, argument: Slot | np.generic) -> None:
+        if isinstance(argument, Slot):
+            self.session.post(Operation.BIND, kernel, position, argument)
+        else:
+            self.session.post(Operation.BIND, kernel, position, data=argument.tobytes())
 
     def launch(self, launches: Sequence[tuple[Slot, Launch]]) -> Callable[[], list[float]]:
         words = (

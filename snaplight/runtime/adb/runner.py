@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-import numpy as np
 
 from snaplight.errors import InputError, SnaplightError
 from snaplight.runtime.adb.backend import AdbBackend
 from snaplight.runtime.adb.client import find_phone
 from snaplight.runtime.adb.session import DEFAULT_TIMEOUT
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.reloading import ReloadingRunner
 from snaplight.runtime.replay import Progress, Replay
 
 _LONGEST_TIMEOUT = 1e6  # seconds; the system's own limit is 24 days
@@ -45,7 +44,7 @@ def _is_alive(spec: str) -> bool:
     return spec in _backends and _backends[spec].session.alive
 
 
-class AdbRunner:
+class AdbRunner(ReloadingRunner):
     """The options are those of `open_runner`.
 
     A crash, a time-out or a dropped connection fails one call. The next loads the plan again.
@@ -66,19 +65,11 @@ class AdbRunner:
         self._progress, self._poison = progress, poison
         self._timeout = min(timeout or DEFAULT_TIMEOUT, _LONGEST_TIMEOUT)
         self._loaded: tuple[AdbBackend, Replay] | None = None
-        with self._turn() as replay:
+        with self._turn("load the model", timed=False) as replay:
             self.sharing = replay.sharing
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with self._turn() as replay:
-            return replay.run(inputs)
-
-    def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
-        with self._turn() as replay:
-            return replay.profile(inputs, repeat)
-
     @contextmanager
-    def _turn(self) -> Iterator[Replay]:
+    def _turn(self, action: str, timed: bool) -> Iterator[Replay]:
         backend = connect(self.device.id)
         with backend.turn:
             backend.session.timeout = self._timeout

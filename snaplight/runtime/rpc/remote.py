@@ -51,7 +51,7 @@ class Tensor:
 @dataclass
 class _Call:
     kernel: Kernel
-    arguments: Sequence[Handle] = ()
+    arguments: list[Any]
 
 
 class RemoteBackend:
@@ -77,7 +77,8 @@ class RemoteBackend:
 
     def kernel(self, program: Handle, name: str) -> Built:
         count = len(parameters.split(",")) if (parameters := parameters_of(program).strip()) else 0
-        return Built(_Call(program), name, self.device.limits.work_group_size, program.local_bytes, count)
+        call = _Call(program, [None] * count)
+        return Built(call, name, self.device.limits.work_group_size, program.local_bytes, count)
 
     def buffer(self, nbytes: int, flags: int) -> Handle:
         return self._allocate(Tensor(0, (nbytes,), "uint8"), "global")
@@ -101,8 +102,9 @@ class RemoteBackend:
         data = self._channel.exchange(Code.DOWNLOAD, part.encode(), struct.pack("<Q", nbytes))
         return np.frombuffer(data, np.uint8)
 
-    def bind(self, kernel: Handle, arguments: Sequence[Handle | bytes]) -> None:
-        kernel.arguments = arguments
+    def bind(self, kernel: Handle, position: int, argument: Handle | np.generic) -> None:
+        is_scalar = isinstance(argument, np.generic)
+        kernel.arguments[position] = argument.item() if is_scalar else pointer(argument.address)
 
     def launch(self, launches: Sequence[tuple[Handle, Launch]]) -> Callable[[], list[float]]:
         results = [self._launch(call, launch) for call, launch in launches]
@@ -112,16 +114,12 @@ class RemoteBackend:
         self._channel.request(Code.SYNC, DEVICE, pointer(0))
 
     def _launch(self, call: _Call, launch: Launch) -> Any:
-        arguments = [
-            np.array(one.value, one.dtype).item() if isinstance(one, Scalar) else pointer(bound.address)
-            for one, bound in zip(launch.arguments, call.arguments, strict=True)
-        ]
         groups = (total // local for total, local in zip(launch.global_size, launch.local_size, strict=True))
         with reporting(self.device, f"run kernel {call.kernel.name}"):
             if call.kernel not in self._functions:
                 self._load(call.kernel, launch)
             function = self._functions[call.kernel][self.timed]
-            return self._channel.call(function, *arguments, *groups, *launch.local_size)
+            return self._channel.call(function, *call.arguments, *groups, *launch.local_size)
 
     def _load(self, kernel: Kernel, launch: Launch) -> None:
         made = self._make("ffi.Module.load_from_bytes.opencl", module_bytes(kernel, launch.arguments))

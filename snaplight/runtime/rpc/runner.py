@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-import numpy as np
 
 from snaplight.errors import DeviceError
 from snaplight.runtime.plan import LaunchPlan
+from snaplight.runtime.reloading import ReloadingRunner
 from snaplight.runtime.replay import Progress, Replay
 from snaplight.runtime.rpc.remote import RemoteBackend
 from snaplight.runtime.rpc.session import Lease, Session
 
 
-class RpcRunner:
+class RpcRunner(ReloadingRunner):
     """A `Runner`, with the options of `open_runner`. It loads its plan again on each new connection."""
 
     def __init__(
@@ -34,14 +33,6 @@ class RpcRunner:
             self.device = lease.device
             self._load(lease)
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with self._step("run the model", timed=False):
-            return self._replay.run(inputs)
-
-    def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
-        with self._step("profile the model", timed=True):
-            return self._replay.profile(inputs, repeat)
-
     def _load(self, lease: Lease) -> None:
         if lease.device.identity != self.device.identity:  # a tracker may grant another server
             raise DeviceError(
@@ -53,10 +44,10 @@ class RpcRunner:
         self._lease, self._backend = lease, backend
 
     @contextmanager
-    def _step(self, action: str, timed: bool) -> Iterator[None]:
+    def _turn(self, action: str, timed: bool) -> Iterator[Replay]:
         with self._session.lock:
             if (lease := self._session.lease(self._timeout)) is not self._lease:
                 self._load(lease)
             self._backend.timed = timed
             with lease.step(action, self._timeout):
-                yield
+                yield self._replay

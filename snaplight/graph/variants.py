@@ -1,0 +1,52 @@
+"""Decides which shapes a model is compiled for: once within its bounds, or again for each run's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tvm.target import Target
+
+from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes, checked_bounds, free_dimensions, named_shapes
+from snaplight.graph.sources import UPPER_BOUNDS, Source
+from snaplight.runtime.sizing import Sizing
+from snaplight.targets import is_hexagon
+
+Variant = tuple[tuple[str, Shape], ...]  # each input's name and shape, in which bounded sizes are names
+
+
+class Variants:
+    def __init__(self, source: Source, shapes: Shapes | None, bounds: Bounds | None, target: Target) -> None:
+        declared = {name: shape for name, (shape, _) in source.inputs.items()}
+        self._declared = named_shapes(declared, shapes or {}, bounds)
+        self._limits = _stated_bounds(source, self._declared) | checked_bounds(bounds)
+        if shapes:  # they leave nothing to be fixed by a run
+            bound_shapes(declared, shapes, self._limits)
+        # Hexagon's rules need fixed shapes, so there the bounds only check the inputs.
+        self.bounds: Bounds = {} if is_hexagon(target) else self._limits
+        self.is_single = not any(free_dimensions(one, self.bounds) for one in self._declared.values())
+
+    def largest(self) -> Variant:
+        """Raises InputError for a dimension that is neither fixed nor bounded."""
+        shapes = bound_shapes(self._declared, {}, self._limits)
+        fixed: Mapping[int | str, int] = {size: n for size, n in self._limits.items() if size not in self.bounds}
+        return tuple((name, tuple(fixed.get(dim, dim) for dim in shape)) for name, shape in shapes.items())
+
+    def taking(self, real: Mapping[str, tuple[int, ...]]) -> Variant:
+        """The one for inputs of these shapes."""
+        known = [(name, self._declared.get(name, ()), shape) for name, shape in real.items()]
+        Sizing(self._limits).read(known)
+        given = {name: self._opened(declared, shape) for name, declared, shape in known}
+        return tuple(bound_shapes(self._declared, given, self.bounds).items())
+
+    def _opened(self, declared: Shape, shape: tuple[int, ...]) -> Shape:
+        if len(declared) != len(shape) or not self.bounds:
+            return shape
+        pairs = zip(declared, shape, strict=True)
+        return tuple(dim if dim in self.bounds or isinstance(dim, Derived) else extent for dim, extent in pairs)
+
+
+def _stated_bounds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Those in the model's own attribute, for the dimensions that are still symbolic."""
+    dims = {dim for shape in shapes.values() for dim in shape}
+    stated = source.attributes.get(UPPER_BOUNDS, {}) if source.attributes else {}
+    return checked_bounds({str(size): int(bound) for size, bound in stated.items() if size in dims})

@@ -1,0 +1,136 @@
+"""One compile for every size up to a bound."""
+
+import numpy as np
+import pytest
+from tvm import relax, te, tirx, topi
+from tvm.relax import op
+
+import snaplight as sl
+from tests.support import assert_close, conv2d, prim_func, random, relax_module, run
+
+N, M = (tirx.Var(name, "int64") for name in "nm")
+W = random((8, 6))
+
+
+def joined():
+    def build(x, y):
+        return op.reshape(op.nn.softmax(op.matmul(op.concat([x, y]), relax.const(W))), ((N + M) * 2, 3))
+
+    return relax_module(build, x=(N, 8), y=(M, 8))
+
+
+def joined_reference(x, y):
+    scores = np.exp(np.concatenate([x, y]) @ W)
+    return (scores / scores.sum(1, keepdims=True)).reshape(-1, 3)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return sl.compile(joined(), bounds={"n": 200, "m": 9})
+
+
+@pytest.mark.parametrize("device", ["intel", "oclgrind"])
+def test_one_plan_serves_every_size(model, device):
+    plan = model.plan
+    for n, m in [(3, 2), (200, 9), (1, 1), (130, 1), (130, 2)]:
+        x, y = random((n, 8)), random((m, 8), seed=1)
+        assert_close(model.run({"x": x, "y": y}, device)[0], joined_reference(x, y))
+        assert_close(run(model, x, y, device=device)[0], joined_reference(x, y))
+    assert model.plan is plan
+    assert plan.outputs[0].shape == (418, 3)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        ((201, 8), r"input 'x' has shape \[201, 8\], but the bound of 'n' is 200"),
+        ((0, 8), "input 'x' .* at least 1"),
+        ((4, 7), r"input 'x' .* takes \[n, 8\]"),
+        ((4,), r"input 'x' .* takes \[n, 8\]"),
+    ],
+)
+def test_an_input_that_does_not_suit_is_refused_by_name(model, x, cause):
+    with pytest.raises(sl.InputError, match=cause):
+        model.run({"x": random(x), "y": random((2, 8))})
+
+
+def test_inputs_must_agree():
+    model = sl.compile(
+        relax_module(lambda x, y, z: op.concat([x + y, z]), x=(N,), y=(N,), z=(N * 2,)), bounds={"n": 5}
+    )
+    x, z = random((3,)), random((6,))
+    assert_close(model.run({"x": x, "y": x, "z": z})[0], np.concatenate([2 * x, z]))
+    with pytest.raises(sl.InputError, match=r"input 'y' has shape \[4\], but 'n' is 3 in input 'x'"):
+        model.run({"x": x, "y": random((4,)), "z": z})
+    with pytest.raises(sl.InputError, match=r"input 'z' has shape \[5\].* \[n \* 2\], which is \[6\]"):
+        model.run({"x": x, "y": x, "z": z[:5]})
+
+
+def test_sizes_too_small_for_the_model_are_refused():
+    weights = random((4, 3, 3, 3))
+    mod = relax_module(lambda x: op.nn.conv2d(x, relax.const(weights)), x=(1, 3, N, M))
+    model = sl.compile(mod, bounds={"n": 9, "m": 8})
+    assert_close(model.run({"x": random((1, 3, 9, 3))})[0], conv2d(random((1, 3, 9, 3)), weights))
+    with pytest.raises(sl.InputError, match="n = 1, m = 1"):
+        model.run({"x": random((1, 3, 1, 1))})
+
+
+def test_a_cast_is_checked_on_each_run():
+    def build(x, y):
+        return x + relax.BlockBuilder.current().match_cast(y, relax.TensorType((N,), "float32"))
+
+    model, x = sl.compile(relax_module(build, x=(N,), y=(M,)), bounds={"n": 4, "m": 4}), random((3,))
+    assert_close(model.run({"x": x, "y": x})[0], 2 * x)
+    with pytest.raises(sl.InputError, match="needs m == n, but n = 3, m = 2"):
+        model.run({"x": x, "y": x[:2]})
+
+
+def test_a_prim_func():
+    x = te.placeholder((N, 3, 4), name="x")
+    model = sl.compile(prim_func(x, topi.concatenate([x, -x])), bounds={"n": 6})
+    for array in (random((1, 3, 4)), random((6, 3, 4))):
+        assert_close(run(model, array)[0], np.concatenate([array, -array]))
+
+
+def test_a_modules_own_bounds_count_and_other_dimensions_compile_for_each_run():
+    mod = joined()
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"n": 7})
+    model, plans = sl.compile(mod), []
+    for n, m in [(3, 2), (7, 2), (3, 1)]:
+        x, y = random((n, 8)), random((m, 8))
+        assert_close(model.run({"x": x, "y": y})[0], joined_reference(x, y))
+        plans.append(model.plan)
+    assert plans[0] is plans[1] is not plans[2]
+    with pytest.raises(sl.InputError, match="bound of 'n' is 7"):
+        model.run({"x": random((8, 8)), "y": y})
+    assert not sl.compile(mod, shapes={"x": (9, 8), "y": (1, 8)}).plan.sizing.bounds
+
+
+def test_shapes_may_name_a_bounded_size():
+    model = sl.compile(joined(), shapes={"x": ("rows", 8), "y": (2, 8)}, bounds={"rows": 4})
+    x, y = random((3, 8)), random((2, 8))
+    assert_close(run(model, x, y)[0], joined_reference(x, y))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bounds": {"k": 4}}, "no input has a symbolic dimension 'k'; they have 'n', 'm'"),
+        ({"bounds": {"n": 0}}, "bound of 'n' must be a whole number"),
+        ({"bounds": {"n": 2.5}}, "bound of 'n' must be a whole number"),
+        ({"bounds": [4]}, "mapping"),
+        ({"bounds": {"n": 4}, "shapes": {"x": (3, 8), "y": (1, 8)}}, "'n' has a bound, but its shape makes it 3"),
+        ({"bounds": {"n": 4}, "shapes": {"x": ("n", 8)}}, "input 'y' has the symbolic shape"),
+        ({"shapes": {"x": ("n", 8), "y": (1, 8)}}, "names that have a bound"),
+        ({"bounds": {"n": 2**30, "m": 1}}, "too large for 32-bit indices"),
+    ],
+    ids=str,
+)
+def test_bad_bounds(options, cause):
+    with pytest.raises((sl.InputError, sl.LoweringError), match=cause):
+        sl.compile(joined(), **options)
+
+
+def test_a_library_is_refused(model, tmp_path):
+    with pytest.raises(sl.InputError, match=r"fixed shapes.*\.plan"):
+        model.export(tmp_path / "net.so")
