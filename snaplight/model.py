@@ -87,7 +87,9 @@ class Model:
 
         @functools.lru_cache(KEPT_SHAPES)
         def build(variant: Variant) -> tuple[Compiled, Executor]:
-            compiled = compile_source(source, dict(variant), target, options, step("Scheduling"), variants.bounds)
+            compiled = compile_source(
+                source, dict(variant), target, options, step("Scheduling"), variants.bounds
+            )
             # The calls would keep a second copy of the weights.
             return replace(compiled, calls=()), Executor(compiled.plan, hexagon, step("Building"))
 
@@ -139,7 +141,9 @@ class Model:
             write_plan(path, self.plan, notes)
             return
         check_unbounded(self._variants.bounds)
-        library = library_of(self._source, dict(self._latest_variant()), target, self._options, Path(path).name)
+        library = library_of(
+            self._source, dict(self._latest_variant()), target, self._options, Path(path).name
+        )
         with replacing(path) as file:
             file.write(library)
 

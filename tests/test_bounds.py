@@ -77,10 +77,11 @@ def test_sizes_too_small_for_the_model_are_refused():
 
 def test_a_cast_is_checked_on_each_run():
     def build(x, y):
-        return x + relax.BlockBuilder.current().match_cast(y, relax.TensorType((N,), "float32"))
+        cast = relax.BlockBuilder.current().match_cast(y, relax.TensorType((N,), "float32"))
+        return op.concat([x, cast])
 
     model, x = sl.compile(relax_module(build, x=(N,), y=(M,)), bounds={"n": 4, "m": 4}), random((3,))
-    assert_close(model.run({"x": x, "y": x})[0], 2 * x)
+    assert_close(model.run({"x": x, "y": x})[0], np.tile(x, 2))
     with pytest.raises(sl.InputError, match="needs m == n, but n = 3, m = 2"):
         model.run({"x": x, "y": x[:2]})
 
@@ -119,7 +120,10 @@ def test_shapes_may_name_a_bounded_size():
         ({"bounds": {"n": 0}}, "bound of 'n' must be a whole number"),
         ({"bounds": {"n": 2.5}}, "bound of 'n' must be a whole number"),
         ({"bounds": [4]}, "mapping"),
-        ({"bounds": {"n": 4}, "shapes": {"x": (3, 8), "y": (1, 8)}}, "'n' has a bound, but its shape makes it 3"),
+        (
+            {"bounds": {"n": 4}, "shapes": {"x": (3, 8), "y": (1, 8)}},
+            "'n' has a bound, but its shape makes it 3",
+        ),
         ({"bounds": {"n": 4}, "shapes": {"x": ("n", 8)}}, "input 'y' has the symbolic shape"),
         ({"shapes": {"x": ("n", 8), "y": (1, 8)}}, "names that have a bound"),
         ({"bounds": {"n": 2**30, "m": 1}}, "too large for 32-bit indices"),

@@ -14,8 +14,8 @@ from snaplight.analysis.accesses import buffers_of, overwritten_params, written_
 from snaplight.analysis.expressions import (
     dtype_of,
     find,
-    new_buffer,
     is_static,
+    new_buffer,
     substitute,
 )
 from snaplight.analysis.reads import reads_of

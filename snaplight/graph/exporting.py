@@ -35,7 +35,9 @@ def check_exportable(target: Target) -> None:
 def check_unbounded(bounds: Bounds) -> None:
     """TVM's runtime would take an input over its bound without complaint, and give wrong results."""
     if bounds:
-        raise InputError(f"a library is for fixed shapes: save a model with bounds as NAME{SUFFIX}, or fix them")
+        raise InputError(
+            f"a library is for fixed shapes: save a model with bounds as NAME{SUFFIX}, or fix them"
+        )
 
 
 def library_of(source: Source, shapes: Shapes, target: Target, options: Options, name: str) -> bytes:

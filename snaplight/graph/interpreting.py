@@ -76,7 +76,8 @@ class Interpreter:
         types = expr.ty.fields if isinstance(expr.ty, ir.TupleType) else [expr.ty]
         places = list(expr.attrs.inplace_indices) if is_call(expr, "call_tir_inplace") else [-1] * len(types)
         results = [
-            arguments[n] if n >= 0 else self._new_tensor(ty, name) for n, ty in zip(places, types, strict=True)
+            arguments[n] if n >= 0 else self._new_tensor(ty, name)
+            for n, ty in zip(places, types, strict=True)
         ]
         fresh = [result for n, result in zip(places, results, strict=True) if n < 0]
         self._builder.call(name, self._mod[name], [*arguments, *fresh])

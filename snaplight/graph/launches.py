@@ -109,7 +109,9 @@ class PlanBuilder:
             open_arguments = tuple(one for one in arguments if not isinstance(one, int | float))
             has_stand_in = any(getattr(kernel, "stand_in", "") for kernel in callee.lowered.kernels)
             rule = callee.decision.rule
-            self.calls.append(Call(name, source, rule, open_arguments, self._sizing, self._flat, has_stand_in))
+            self.calls.append(
+                Call(name, source, rule, open_arguments, self._sizing, self._flat, has_stand_in)
+            )
 
     def finish(
         self,

@@ -11,7 +11,17 @@ from tvm import ir, tirx
 from tvm.sym import Analyzer
 from tvm.target import Target
 
-from snaplight.analysis.expressions import Buffer, bytes_of, dtype_of, find, index, is_call, is_static, shape_of, substitute
+from snaplight.analysis.expressions import (
+    Buffer,
+    bytes_of,
+    dtype_of,
+    find,
+    index,
+    is_call,
+    is_static,
+    shape_of,
+    substitute,
+)
 from snaplight.analysis.parsing import statements
 from snaplight.analysis.widths import INT32_MAX
 from snaplight.errors import LoweringError

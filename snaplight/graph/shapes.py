@@ -71,7 +71,9 @@ def named_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds | Non
 
 def free_dimensions(shape: Shape, bounds: Bounds) -> list[str]:
     """Those that are neither fixed nor bounded."""
-    return [dim for dim in shape if isinstance(dim, str) and not isinstance(dim, Derived) and dim not in bounds]
+    return [
+        dim for dim in shape if isinstance(dim, str) and not isinstance(dim, Derived) and dim not in bounds
+    ]
 
 
 def checked_bounds(bounds: Bounds | None) -> dict[str, int]:

@@ -39,7 +39,7 @@ class OnnxSource:
         return [output.name for output in self.model.graph.output]
 
     def with_shapes(self, shapes: Shapes, bounds: Bounds) -> tvm.IRModule:
-        return import_onnx(self.model, shapes, bounds)
+        return import_onnx(self.model, shapes, *[bounds] if bounds else [])
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,9 @@ def with_values(
             raise ModelError(f"the shape of parameter {param.name!r} does not follow from the inputs' shapes")
         wanted.append((param, param.elem_offset, index(0)))
         for axis, stride in enumerate(param.strides):
-            wanted.append((param, stride, analyzer.simplify(math.prod(param.shape[axis + 1 :], start=index(1)))))
+            wanted.append(
+                (param, stride, analyzer.simplify(math.prod(param.shape[axis + 1 :], start=index(1))))
+            )
     opened = {}
     for param, given, compact in wanted:
         if isinstance(given, ir.Var) and given not in set(sizes):

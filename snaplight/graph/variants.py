@@ -6,7 +6,16 @@ from collections.abc import Mapping
 
 from tvm.target import Target
 
-from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes, checked_bounds, free_dimensions, named_shapes
+from snaplight.graph.shapes import (
+    Bounds,
+    Derived,
+    Shape,
+    Shapes,
+    bound_shapes,
+    checked_bounds,
+    free_dimensions,
+    named_shapes,
+)
 from snaplight.graph.sources import UPPER_BOUNDS, Source
 from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
@@ -28,7 +37,9 @@ class Variants:
     def largest(self) -> Variant:
         """Raises InputError for a dimension that is neither fixed nor bounded."""
         shapes = bound_shapes(self._declared, {}, self._limits)
-        fixed: Mapping[int | str, int] = {size: n for size, n in self._limits.items() if size not in self.bounds}
+        fixed: Mapping[int | str, int] = {
+            size: n for size, n in self._limits.items() if size not in self.bounds
+        }
         return tuple((name, tuple(fixed.get(dim, dim) for dim in shape)) for name, shape in shapes.items())
 
     def taking(self, real: Mapping[str, tuple[int, ...]]) -> Variant:
@@ -42,7 +53,9 @@ class Variants:
         if len(declared) != len(shape) or not self.bounds:
             return shape
         pairs = zip(declared, shape, strict=True)
-        return tuple(dim if dim in self.bounds or isinstance(dim, Derived) else extent for dim, extent in pairs)
+        return tuple(
+            dim if dim in self.bounds or isinstance(dim, Derived) else extent for dim, extent in pairs
+        )
 
 
 def _stated_bounds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, int]:

@@ -67,7 +67,9 @@ class Kernel:
             ports[param] = Port(param.name, (size,), tensor.dtype, tensor.memory)
         outputs = tuple(port for param, port in ports.items() if param in written)
         launches = tuple(launch.at(call.sizing.largest) for launch in plan.launches)
-        return replace(plan, inputs=tuple(ports.values()), outputs=outputs, launches=launches, sizing=Sizing())
+        return replace(
+            plan, inputs=tuple(ports.values()), outputs=outputs, launches=launches, sizing=Sizing()
+        )
 
     def inputs(self) -> list[np.ndarray]:
         """For `launches`, the same each time."""
