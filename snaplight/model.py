@@ -18,7 +18,7 @@ from snaplight.graph.compiling import Compiled, compile_source
 from snaplight.graph.exporting import check_unbounded, library_of
 from snaplight.graph.hosts import export_target
 from snaplight.graph.options import Options
-from snaplight.graph.reports import KernelReport, kernel_reasons, kernel_table, packet_table, with_packets
+from snaplight.graph.reports import KernelReport, kernel_reasons, packet_table, plan_report, with_packets
 from snaplight.graph.shapes import Bounds, Shapes
 from snaplight.graph.sources import AnyModel, Source, source_of
 from snaplight.graph.variants import Variant, Variants
@@ -108,6 +108,21 @@ class Model:
         compiled, executor = self._latest()
         return with_packets(compiled.kernels, executor.packets)
 
+    @property
+    def step_kernels(self) -> tuple[KernelReport, ...]:
+        """As `kernels`, for the launches of a run that adds one position to the caches."""
+        return self._latest()[0].step_kernels
+
+    @property
+    def cached(self) -> int:
+        """How many positions the caches hold."""
+        return self._latest()[1].cached if self._variants.is_single else 0
+
+    def reset(self) -> None:
+        """Empties the caches."""
+        if self._variants.is_single:
+            self._latest()[1].reset()
+
     def run(
         self, inputs: Inputs, device: str | None = None, *, tables: Mapping[str, str] | None = None
     ) -> list[np.ndarray]:
@@ -119,14 +134,19 @@ class Model:
         return self._executor_for(arrays).run(arrays, device or self.device, tables)
 
     def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
-        """The median microseconds of each launch on the device."""
+        """The median microseconds of each launch on the device. The caches do not grow."""
         arrays = named_arrays(inputs)
         return self._executor_for(arrays).profile(arrays, repeat, device or self.device)
 
     def report(self, reasons: bool = False) -> str:
         """A table of the launches, and with `reasons`, why each has its storage and its rule."""
-        table = (packet_table if targets.is_hexagon(self.target) else kernel_table)(self.kernels)
-        return f"{table}\n\n{kernel_reasons(self.kernels)}" if reasons else table
+        kernels, step = self.kernels, self.step_kernels
+        table = (
+            packet_table(kernels)
+            if targets.is_hexagon(self.target)
+            else plan_report(self.plan, kernels, step)
+        )
+        return f"{table}\n\n{kernel_reasons(kernels + step)}" if reasons else table
 
     def export(self, path: str | os.PathLike[str], host: str | None = None) -> None:
         """Write a shared object for TVM's runtime, weights included, for the same shapes as `plan`.
@@ -137,7 +157,9 @@ class Model:
         check_writable(path := os.fspath(path), (one for one in self._files if one.exists()))
         target = export_target(self.target, host, path)
         if path.endswith(PLAN_SUFFIX):
-            notes = plan_notes(name_of(target), target, self._options, self._latest()[0].kernels)
+            notes = plan_notes(
+                name_of(target), target, self._options, self._latest()[0].kernels, self.step_kernels
+            )
             write_plan(path, self.plan, notes)
             return
         check_unbounded(self._variants.bounds)

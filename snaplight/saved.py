@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from snaplight.errors import ModelError
-from snaplight.graph.reports import KernelReport, kernel_table, packet_table, with_packets
+from snaplight.graph.reports import KernelReport, packet_table, plan_report, with_packets
 from snaplight.runtime.execution import Executor, Inputs
 from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
 from snaplight.runtime.plan_file import read_plan
@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 
 def plan_notes(
-    name: str, target: Target, options: Options, kernels: Sequence[KernelReport]
+    name: str,
+    target: Target,
+    options: Options,
+    kernels: Sequence[KernelReport],
+    step_kernels: Sequence[KernelReport],
 ) -> dict[str, Any]:
     """What `load` reads beside the plan."""
     dsp = hexagon_of(target) if is_hexagon(target) else None
@@ -34,6 +38,7 @@ def plan_notes(
         "accumulate": options.accumulate,
         "hexagon": dsp and {"version": dsp.version, "vtcm_bytes": dsp.vtcm_bytes, "threads": dsp.threads},
         "kernels": [asdict(one) for one in kernels],
+        "step_kernels": [asdict(one) for one in step_kernels],
     }
 
 
@@ -49,7 +54,7 @@ def load(
 
 
 class SavedModel:
-    """`plan`, `kernels`, `run`, `profile` and `report` are those of the model that was saved."""
+    """It runs and reports as the `Model` that was saved does."""
 
     def __init__(
         self, plan: LaunchPlan, notes: Mapping[str, Any], device: str | None, progress: Progress | None
@@ -59,8 +64,8 @@ class SavedModel:
         self.dtype: str | None = notes.get("dtype")
         self.accumulate: str = notes.get("accumulate", "float32")
         self.hexagon = Hexagon(**notes["hexagon"]) if notes.get("hexagon") else None
-        noted = zip(plan.launches, notes.get("kernels") or [{}] * len(plan.launches), strict=True)
-        self._kernels = tuple(_report(plan, launch, note) for launch, note in noted)
+        self._kernels = _reports(plan, notes.get("kernels"))
+        self.step_kernels = _reports(plan.step, notes.get("step_kernels")) if plan.step else ()
         self.executor = Executor(plan, self.hexagon, progress)
         if any(isinstance(one, HexagonKernel) != bool(self.hexagon) for one in plan.kernels):
             raise ValueError("the kernels are for another kind of chip")
@@ -68,6 +73,13 @@ class SavedModel:
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
         return with_packets(self._kernels, self.executor.packets)
+
+    @property
+    def cached(self) -> int:
+        return self.executor.cached
+
+    def reset(self) -> None:
+        self.executor.reset()
 
     def run(
         self, inputs: Inputs, device: str | None = None, *, tables: Mapping[str, str] | None = None
@@ -78,7 +90,14 @@ class SavedModel:
         return self.executor.profile(inputs, repeat, device or self.device)
 
     def report(self) -> str:
-        return (packet_table if self.hexagon else kernel_table)(self.kernels)
+        if self.hexagon:
+            return packet_table(self.kernels)
+        return plan_report(self.plan, self.kernels, self.step_kernels)
+
+
+def _reports(plan: LaunchPlan, notes: Sequence[Mapping[str, Any]] | None) -> tuple[KernelReport, ...]:
+    noted = zip(plan.launches, notes or [{}] * len(plan.launches), strict=True)
+    return tuple(_report(plan, launch, note) for launch, note in noted)
 
 
 def _report(plan: LaunchPlan, launch: Launch, note: Mapping[str, Any]) -> KernelReport:

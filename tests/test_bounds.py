@@ -1,11 +1,15 @@
 """One compile for every size up to a bound."""
 
+import json
+
 import numpy as np
 import pytest
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
 import snaplight as sl
+from snaplight.cli import main
+from snaplight.runtime.opencl import OpenCLRunner
 from tests.support import assert_close, conv2d, prim_func, random, relax_module, run
 
 N, M = (tirx.Var(name, "int64") for name in "nm")
@@ -86,6 +90,12 @@ def test_a_cast_is_checked_on_each_run():
         model.run({"x": x, "y": x[:2]})
 
 
+def test_launches_that_the_host_repeats_or_skips():
+    model = sl.compile(relax_module(op.sort, x=(N,)), bounds={"n": 1500})
+    for size in (1, 700, 1500, 5):
+        assert_close(model.run({"x": random((size,))})[0], np.sort(random((size,))))
+
+
 def test_a_prim_func():
     x = te.placeholder((N, 3, 4), name="x")
     model = sl.compile(prim_func(x, topi.concatenate([x, -x])), bounds={"n": 6})
@@ -125,7 +135,7 @@ def test_shapes_may_name_a_bounded_size():
             "'n' has a bound, but its shape makes it 3",
         ),
         ({"bounds": {"n": 4}, "shapes": {"x": ("n", 8)}}, "input 'y' has the symbolic shape"),
-        ({"shapes": {"x": ("n", 8), "y": (1, 8)}}, "names that have a bound"),
+        ({"shapes": {"x": ("n", 8), "y": (1, 8)}}, "'n' has no bound"),
         ({"bounds": {"n": 2**30, "m": 1}}, "too large for 32-bit indices"),
     ],
     ids=str,
@@ -133,6 +143,34 @@ def test_shapes_may_name_a_bounded_size():
 def test_bad_bounds(options, cause):
     with pytest.raises((sl.InputError, sl.LoweringError), match=cause):
         sl.compile(joined(), **options)
+
+
+def test_a_plan_at_given_sizes_is_a_fixed_one(model):
+    fixed, x, y = model.plan.at({"n": 3, "m": 2}), random((3, 8)), random((2, 8))
+    assert [port.declared for port in fixed.inputs + fixed.outputs] == [(3, 8), (2, 8), (10, 3)]
+    assert_close(OpenCLRunner(fixed, poison=True).run([x, y])[0], joined_reference(x, y))
+    with pytest.raises(sl.InputError, match="the bound of 'm' is 9"):
+        model.plan.at({"n": 3, "m": 10})
+
+
+def test_a_saved_plan_keeps_its_bounds(model, tmp_path, capsys):
+    model.export(path := tmp_path / "net.plan")
+    saved, x, y = sl.load(path), random((150, 8)), random((2, 8))
+    assert_close(saved.run({"x": x, "y": y})[0], joined_reference(x, y))
+    assert saved.report() == model.report() and "'n' up to 200" in saved.report()
+    assert main(["run", str(path), "--shape", "x=5,8", "--repeat", "1", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert (record["bounds"], record["outputs"][0]["shape"]) == ({"n": 200, "m": 9}, [28, 3])
+    assert main(["run", str(path), "--shape", "x=201,8"]) == 2
+    assert "the bound of 'n' is 200" in capsys.readouterr().err
+
+
+def test_on_hexagon_bounds_check_the_inputs():
+    x = te.placeholder((N,), "int32", "x")
+    model = sl.compile(prim_func(x, x + x), "hexagon-v68", bounds={"n": 5})
+    assert_close(model.run({"x": np.arange(3, dtype="int32")})[0], [0, 2, 4])
+    with pytest.raises(sl.InputError, match=r"input 'x' .* the bound of 'n' is 5"):
+        model.run({"x": np.arange(6, dtype="int32")})
 
 
 def test_a_library_is_refused(model, tmp_path):

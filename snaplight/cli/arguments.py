@@ -7,10 +7,10 @@ from importlib import metadata
 from typing import NoReturn
 
 from snaplight.errors import InputError
+from snaplight.runtime.formulas import LARGEST_EXTENT
 from snaplight.targets import CHIPS, DEFAULT_TARGET, HEXAGONS
 
 _FLOATS = ("float32", "float16")
-_LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,6 +77,14 @@ def _add_model_options(command: argparse.ArgumentParser) -> None:
         help="fix an input's symbolic dimensions",
     )
     command.add_argument(
+        "--bound",
+        action="append",
+        default=[],
+        type=_named_bound,
+        metavar="NAME=N",
+        help="compile once for every size of a symbolic dimension up to N",
+    )
+    command.add_argument(
         "--input",
         action="append",
         default=[],
@@ -107,14 +115,25 @@ def _add_tune_options(command: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="as for `run`; all the devices under a tracker's key share the work")
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _named_shape(text: str) -> tuple[str, tuple[int | str, ...]]:
     name, equals, extents = text.rpartition("=")  # a name may hold "=", and a shape cannot
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
-    return name, tuple(map(_count, extents.split(","))) if extents else ()
+    return name, tuple(map(_extent, extents.split(","))) if extents else ()
+
+
+def _named_bound(text: str) -> tuple[str, int]:
+    name, equals, bound = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=N")
+    return name, _count(bound)
+
+
+def _extent(text: str) -> int | str:
+    return text.strip() if text.strip().isidentifier() else _count(text)
 
 
 def _count(text: str) -> int:
-    if not (text.strip().isdecimal() and 1 <= int(text) <= _LARGEST_EXTENT):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_LARGEST_EXTENT}")
+    if not (text.strip().isdecimal() and 1 <= int(text) <= LARGEST_EXTENT):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {LARGEST_EXTENT}")
     return int(text)

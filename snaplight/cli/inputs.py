@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import TypeVar
@@ -11,24 +11,54 @@ from typing import TypeVar
 import numpy as np
 
 from snaplight.errors import InputError
-from snaplight.graph.shapes import Shape, fix_shapes
+from snaplight.graph.shapes import Bounds, Shape, bound_shapes, fix_shapes, named_shapes, with_sizes
+from snaplight.runtime.formulas import is_fixed
 from snaplight.runtime.inputs import ordered_inputs
 from snaplight.runtime.plan import Port
+from snaplight.runtime.sizing import Sizing
 
 Value = TypeVar("Value")
-Extents = tuple[int, ...]
 
 
-def given_inputs(
-    args: Namespace, declared: Mapping[str, tuple[Shape, str]]
-) -> tuple[dict[str, str], list[Port], dict[str, np.ndarray]]:
-    """The files of `--input`, every input's port, and the files' arrays."""
-    files = input_files(args.input, declared)
-    arrays = {name: read_array(path) for name, path in files.items()}
-    ports = input_ports(declared, by_name("--shape", args.shape, declared), arrays)
-    given = [port for port in ports if port.name in arrays]
-    # In the model's own dtypes, so that onnxruntime gets the same values.
-    return files, ports, dict(zip((port.name for port in given), ordered_inputs(given, arrays), strict=True))
+class GivenInputs:
+    def __init__(self, args: Namespace, names: Collection[str]) -> None:
+        self.files = input_files(args.input, names)
+        self._arrays = {name: read_array(path) for name, path in self.files.items()}
+        shapes = by_name("--shape", args.shape, names)
+        # One that names a size says what the input is like, and any other how large it is in this run.
+        self._naming = {name: shape for name, shape in shapes.items() if not is_fixed(shape)}
+        self._real = {name: shape for name, shape in shapes.items() if is_fixed(shape)}
+        for name, array in self._arrays.items():
+            if self._real.setdefault(name, array.shape) != array.shape:
+                raise InputError(f"input {name!r} has shape {array.shape}, but --shape says {shapes[name]}")
+
+    def shapes(self, declared: dict[str, Shape], bounds: Bounds) -> dict[str, Shape]:
+        """Every input's shape, to compile for."""
+        named = named_shapes(declared, self._naming, bounds)
+        given = {name: with_sizes(named[name], shape, bounds) for name, shape in self._real.items()}
+        named_shapes(named, given, bounds)
+        try:  # the given shapes are sound, so only a missing one can fail now
+            return bound_shapes(named, given, bounds)
+        except InputError as error:
+            raise InputError(f"{error} with --shape or --input, or a bound with --bound") from error
+
+    def fitted(self, ports: Sequence[Port], sizing: Sizing) -> tuple[list[Port], dict[str, np.ndarray]]:
+        """The ports of this run, and the files' arrays. A size that no option gives is at its bound."""
+        known = [
+            (port.name, port.declared, self._real[port.name]) for port in ports if port.name in self._real
+        ]
+        sizes = sizing.largest | sizing.read(known)
+        ports = [port.at(sizes) for port in ports]
+        fix_shapes({port.name: port.shape for port in ports}, self._real)
+        given = [port for port in ports if port.name in self._arrays]
+        # In the model's own dtypes, so that onnxruntime gets the same values.
+        return ports, {
+            port.name: one for port, one in zip(given, ordered_inputs(given, self._arrays), strict=True)
+        }
+
+
+def given_bounds(args: Namespace) -> dict[str, int]:
+    return by_name("--bound", args.bound, [name for name, _ in args.bound])
 
 
 def input_files(options: Sequence[str], names: Collection[str]) -> dict[str, str]:
@@ -55,22 +85,6 @@ def read_array(path: str) -> np.ndarray:
     except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
         # numpy parses the header as Python, so a damaged one fails in many ways.
         raise InputError(f"{path} is not a complete .npy file of numbers") from error
-
-
-def input_ports(
-    declared: Mapping[str, tuple[Shape, str]], shapes: Mapping[str, Extents], arrays: Mapping[str, np.ndarray]
-) -> list[Port]:
-    """Every input with its shape fixed, so that arrays can be checked before anything is compiled."""
-    for name, array in arrays.items():
-        if shapes.get(name, array.shape) != array.shape:
-            raise InputError(f"input {name!r} has shape {array.shape}, but --shape says {shapes[name]}")
-    given = {**shapes, **{name: array.shape for name, array in arrays.items()}}
-    fix_shapes({name: declared[name][0] for name in given}, given)
-    try:  # the given shapes are sound, so only a missing one can fail now
-        fixed = fix_shapes({name: shape for name, (shape, _) in declared.items()}, given)
-    except InputError as error:
-        raise InputError(f"{error} with --shape or --input") from error
-    return [Port(name, fixed[name], dtype, n) for n, (name, (_, dtype)) in enumerate(declared.items())]
 
 
 def _split(option: str, names: Collection[str]) -> tuple[str, str]:

@@ -10,12 +10,14 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 
 import snaplight as sl
-from snaplight.cli.inputs import given_inputs
+from snaplight.cli.inputs import GivenInputs, given_bounds
 from snaplight.cli.progress import Progress
 from snaplight.device_target import target_for, target_name
 from snaplight.errors import InputError
 from snaplight.graph.onnx_import import onnx_inputs, read_onnx
+from snaplight.runtime.plan import Port
 from snaplight.runtime.plan_file import is_plan_file
+from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
 
 
@@ -28,7 +30,12 @@ class Job:
         self.target = target_for(args.target, device)
         args.target = args.target or target_name(device)  # as the reports show it
         self.proto = read_onnx(args.model)
-        self.input_files, self._ports, self.arrays = given_inputs(args, onnx_inputs(self.proto))
+        declared, self.bounds = onnx_inputs(self.proto), given_bounds(args)
+        given = GivenInputs(args, declared)
+        self.input_files = given.files
+        self.shapes = given.shapes({name: shape for name, (shape, _) in declared.items()}, self.bounds)
+        ports = [Port(name, (), dtype, 0, self.shapes[name]) for name, (_, dtype) in declared.items()]
+        self.ports, self.arrays = given.fitted(ports, Sizing(self.bounds))
         self.on_hexagon = is_hexagon(self.target)
 
     @property
@@ -46,10 +53,6 @@ class Job:
         for tensor in filter(uses_external_data, _get_all_tensors(bare)):
             yield Path(self._args.model).parent / ExternalDataInfo(tensor).location
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {port.name: port.shape for port in self._ports}
-
     def compile(self, progress: Progress) -> sl.Model:
         return sl.compile(
             self.proto,
@@ -57,6 +60,7 @@ class Job:
             self._args.dtype,
             self._args.accumulate,
             shapes=self.shapes,
+            bounds=self.bounds,
             records=self._args.records,
             progress=progress,
         )

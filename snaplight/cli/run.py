@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,14 @@ from snaplight.cli.progress import progress
 from snaplight.cli.reference import load_onnxruntime, reference_outputs, tolerance
 from snaplight.cli.saved_job import open_job
 from snaplight.cli.steps import output_steps
-from snaplight.cli.summary import estimate_note, heading, model_record, port_line
+from snaplight.cli.summary import estimate_note, heading, model_record, port_line, route_record
 from snaplight.errors import InputError
-from snaplight.graph.reports import kernel_table
+from snaplight.graph.reports import KernelReport, kernel_table
 from snaplight.runtime.checks import check_plan
 from snaplight.runtime.devices import Device
 from snaplight.runtime.hexagon import emulator
 from snaplight.runtime.inputs import random_array
+from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.runners import device_of
 
 if TYPE_CHECKING:  # a saved plan runs without TVM
@@ -30,6 +32,8 @@ if TYPE_CHECKING:  # a saved plan runs without TVM
 @dataclass(frozen=True)
 class Outcome:
     model: Model
+    plan: LaunchPlan  # fixed at the sizes of this run
+    kernels: Sequence[KernelReport]  # of its launches
     device: Device | None  # None is the Hexagon emulator
     input_files: dict[str, str]  # the other inputs were random
     microseconds: list[float] | None  # of each launch, with --repeat
@@ -65,7 +69,7 @@ def _execute(args: Namespace) -> Outcome:
             check_plan(model.plan, device)  # before random inputs fill the host's memory
         inputs = {
             port.name: job.arrays[port.name] if port.name in job.arrays else random_array(port, seed)
-            for seed, port in enumerate(model.plan.inputs)
+            for seed, port in enumerate(job.ports)
         }
         outputs = model.run(inputs, args.device)
         microseconds = model.profile(inputs, args.repeat, args.device) if args.repeat else None
@@ -79,7 +83,11 @@ def _execute(args: Namespace) -> Outcome:
         comparisons = {
             name: compare(actual, expected, allowed, steps.get(name)) for name, actual, expected in triples
         }
-    return Outcome(model, device, job.input_files, microseconds, comparisons, allowed)
+    sizes = model.plan.sizes_of([array.shape for array in inputs.values()])
+    kernels = model.kernels if model.plan.route(sizes) is model.plan else model.step_kernels
+    return Outcome(
+        model, model.plan.at(sizes), kernels, device, job.input_files, microseconds, comparisons, allowed
+    )
 
 
 def _device(args: Namespace, on_hexagon: bool) -> Device | None:
@@ -94,10 +102,10 @@ def _device(args: Namespace, on_hexagon: bool) -> Device | None:
 def _paragraphs(args: Namespace, outcome: Outcome) -> list[str]:
     model, device, times = outcome.model, outcome.device, outcome.microseconds
     lines = [f"Ran on {device.id} ({device.name})." if device else f"Ran in {emulator.DEVICE}."]
-    for port in model.plan.inputs:
+    for port in outcome.plan.inputs:
         file = outcome.input_files.get(port.name)
         lines.append(f"{port_line('input', port)}, {f'from {printable(file)}' if file else 'seeded random'}")
-    for port in model.plan.outputs:
+    for port in outcome.plan.outputs:
         lines.append(port_line("output", port))
         if comparison := outcome.comparisons.get(port.name):
             lines[-1] += f", {comparison.detail}: {'ok' if comparison.passed else 'FAILED'}"
@@ -107,7 +115,7 @@ def _paragraphs(args: Namespace, outcome: Outcome) -> list[str]:
         verdict = "Does not match" if outcome.mismatches else "Matches"
         lines.append(f"{verdict} onnxruntime within {outcome.tolerance:.0e}.")
     if device and times is not None:
-        table, note = kernel_table(model.kernels, times), _timing_note(device, times, args.repeat)
+        table, note = kernel_table(outcome.kernels, times), _timing_note(device, times, args.repeat)
     else:
         table, note = model.report(), estimate_note(args, model)
     return [heading(args, model), table, note, "\n".join(lines)]
@@ -122,7 +130,7 @@ def _timing_note(device: Device, microseconds: list[float], repeat: int) -> str:
 
 
 def _record(args: Namespace, outcome: Outcome) -> dict[str, Any]:
-    record = model_record(args, outcome.model)
+    record = model_record(args, outcome.model) | route_record(outcome.plan, outcome.kernels)
     for port in record["inputs"]:
         port["file"] = outcome.input_files.get(port["name"])
         port["random"] = port["file"] is None

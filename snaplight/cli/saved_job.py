@@ -6,7 +6,7 @@ import functools
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from snaplight.cli.inputs import given_inputs
+from snaplight.cli.inputs import GivenInputs, given_bounds
 from snaplight.cli.progress import Progress
 from snaplight.errors import InputError
 from snaplight.runtime.plan_file import is_plan_file
@@ -42,8 +42,11 @@ class SavedJob:
             if getattr(args, option, None) not in (None, value, option == "accumulate" and "float32"):
                 raise InputError(f"--{option} cannot change {args.model}, which is already compiled")
             setattr(args, option, value)  # as the reports show it
-        declared = {port.name: (port.shape, port.dtype) for port in model.plan.inputs}
-        self.input_files, _, self.arrays = given_inputs(args, declared)
+        if not given_bounds(args).items() <= model.plan.sizing.bounds.items():
+            raise InputError(f"--bound cannot change {args.model}, which is already compiled")
+        given = GivenInputs(args, [port.name for port in model.plan.inputs])
+        self.input_files = given.files
+        self.ports, self.arrays = given.fitted(model.plan.inputs, model.plan.sizing)
         self.on_hexagon = model.hexagon is not None
         self.output_names = [port.name for port in model.plan.outputs]
 

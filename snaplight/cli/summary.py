@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from snaplight.cli.printing import counted, printable
-from snaplight.runtime.plan import Port
+from snaplight.graph.reports import KernelReport
+from snaplight.runtime.formulas import Formula, format_shape
+from snaplight.runtime.plan import LaunchPlan, Port
 
 if TYPE_CHECKING:  # a saved plan runs without TVM
     from snaplight import model, saved
@@ -34,17 +37,28 @@ def estimate_note(args: Namespace, model: Model) -> str:
 
 
 def port_line(side: str, port: Port) -> str:
-    return f"{side:<6} {port.name!r}: {port.dtype} {list(port.shape)}"
+    return f"{side:<6} {port.name!r}: {port.dtype} {printable(format_shape(port.declared))}"
 
 
 def model_record(args: Namespace, model: Model) -> dict[str, Any]:
     return {
         **{option: getattr(args, option) for option in ("model", "target", "dtype", "accumulate")},
-        "inputs": [_port_record(port) for port in model.plan.inputs],
-        "outputs": [_port_record(port) for port in model.plan.outputs],
-        "kernels": [asdict(kernel) for kernel in model.kernels],
+        "bounds": dict(model.plan.sizing.bounds),
+        **route_record(model.plan, model.kernels),
+    }
+
+
+def route_record(plan: LaunchPlan, kernels: Sequence[KernelReport]) -> dict[str, Any]:
+    return {
+        "inputs": [_port_record(port) for port in plan.inputs],
+        "outputs": [_port_record(port) for port in plan.outputs],
+        "kernels": [asdict(kernel) for kernel in kernels],
     }
 
 
 def _port_record(port: Port) -> dict[str, Any]:
-    return {"name": port.name, "dtype": port.dtype, "shape": port.shape}
+    return {
+        "name": port.name,
+        "dtype": port.dtype,
+        "shape": [str(one) if isinstance(one, Formula) else one for one in port.declared],
+    }

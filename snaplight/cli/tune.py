@@ -24,6 +24,7 @@ def main(args: Namespace) -> int:
             seconds=args.seconds,
             timeout=args.timeout,
             shapes=job.shapes,
+            bounds=job.bounds,
             device=args.device,
             progress=report,
         )

@@ -22,7 +22,7 @@ from snaplight.analysis.reads import reads_of
 from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.formulas import formula_of
-from snaplight.graph.interpreting import Interpreter
+from snaplight.graph.interpreting import Interpreter, cast_conditions
 from snaplight.graph.launches import Argument, Call, PlanBuilder
 from snaplight.graph.onnx_import import first_line
 from snaplight.graph.options import Options
@@ -45,6 +45,7 @@ class Compiled:
     plan: LaunchPlan
     kernels: tuple[KernelReport, ...]  # one for each launch
     calls: tuple[Call, ...] = ()  # for the tuner
+    step_kernels: tuple[KernelReport, ...] = ()
 
 
 def compile_source(
@@ -61,8 +62,11 @@ def compile_source(
             builder = PlanBuilder(target, rules, False, sizing)
             plan = _plan_function(builder, source, shapes, sizing.bounds, target, options)
         else:
-            mod = to_kernels(source.with_shapes(shapes, sizing.bounds), target, options)
+            graph = source.with_shapes(shapes, sizing.bounds)
+            mod = to_kernels(graph, target, options)
             builder = PlanBuilder(target, rules, not is_hexagon(target) and _can_be_flat(mod, target), sizing)
+            for condition in cast_conditions(graph["main"]):
+                builder.require(condition)
             main = Interpreter(builder, mod, ())
             outputs = main.outputs(progress)
             names = source.outputs or [f"output{n}" for n in range(len(outputs))]

@@ -36,6 +36,7 @@ _OPERATORS = {
     tirx.And: "min",
     tirx.Or: "max",
 }
+_SHIFTS = {tirx.LShift: "*", tirx.RShift: "//"}
 
 
 def _truncated(left: Extent, right: Extent) -> Extent:
@@ -65,7 +66,12 @@ def formula_of(expr: ir.Expr, values: Mapping[ir.Var, Any]) -> Extent:
         if isinstance(node, ir.Var) and node in values:
             return values[node]
         if isinstance(node, tirx.Cast) and dtype_of(node) in ("int32", "int64"):
+            if is_call(node.value, "ceil") and is_call(node.value.args[0], "log2"):  # a sort's rounds
+                real = node.value.args[0].args[0]
+                return combine("log", convert(real.value if isinstance(real, tirx.Cast) else real), 2)
             return convert(node.value)
+        if type(node) in _SHIFTS and isinstance(node.b, tirx.IntImm):
+            return combine(_SHIFTS[type(node)], convert(node.a), 1 << node.b.value)
         if type(node) in _OPERATORS:
             return combine(_OPERATORS[type(node)], convert(node.a), convert(node.b))
         if type(node) in _DERIVED:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm import ir, relax, tirx
 
-from snaplight.analysis.expressions import is_call
+from snaplight.analysis.expressions import find, is_call
 from snaplight.errors import ModelError
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.launches import PlanBuilder, Tensor
@@ -26,8 +27,7 @@ class Interpreter:
 
     def __init__(self, builder: PlanBuilder, mod: tvm.IRModule, cached: Collection[int]) -> None:
         self._builder, self._mod, self._main = builder, mod, mod["main"]
-        extents = (extent for param in self._main.params for extent in param.ty.shape.values)
-        self._values: dict[ir.Expr, Any] = {one: one.name for one in extents if isinstance(one, ir.Var)}
+        self._values = _sizes_of(self._main)
         self.inputs: dict[int, Tensor] = {}  # by the parameter's position
         self.caches: dict[int, Tensor] = {}
         for position, param in enumerate(self._main.params):
@@ -85,9 +85,8 @@ class Interpreter:
 
     def _match(self, ty: ir.Type, value: Any) -> None:
         """A cast names the extents that are new, and has each run check the others."""
-        shape = getattr(ty, "shape", ty)
         real = value.shape if isinstance(value, Tensor) else value
-        for wanted, extent in zip(getattr(shape, "values", None) or (), real, strict=False):
+        for wanted, extent in zip(_extents(ty), real, strict=False):
             if isinstance(wanted, ir.Var):
                 self._values.setdefault(wanted, extent)
             if (known := self._evaluate(wanted)) != extent:
@@ -105,6 +104,25 @@ class Interpreter:
             return [formula_of(extent, self._values) for extent in shape.values]
         except NoFormula:
             return None
+
+
+def cast_conditions(main: relax.Function) -> Iterator[Extent]:
+    """What its casts say of the inputs' sizes. Works around TVM, whose passes drop a cast from `m` to `n`."""
+    sizes = _sizes_of(main)
+    for cast in find(main, relax.MatchCast):
+        for wanted, real in zip(_extents(cast.ty), _extents(cast.value.ty), strict=False):
+            with contextlib.suppress(NoFormula):
+                if (left := formula_of(real, sizes)) != (right := formula_of(wanted, sizes)):
+                    yield combine("==", left, right)
+
+
+def _sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
+    return {one: one.name for param in main.params for one in _extents(param.ty) if isinstance(one, ir.Var)}
+
+
+def _extents(ty: ir.Type) -> Sequence[ir.Expr]:
+    """Of a tensor's type or a shape's, if it states them."""
+    return getattr(getattr(ty, "shape", ty), "values", None) or ()
 
 
 def _leaves(value: object) -> list[Tensor]:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from snaplight.runtime.plan import Triple
+from snaplight.runtime.plan import LaunchPlan, Triple
 
 WIDTH = 100  # columns
 
@@ -34,6 +34,17 @@ def with_packets(reports: Sequence[KernelReport], packets: Sequence[int] | None)
     if packets is None:
         return tuple(reports)
     return tuple(replace(one, packets=count) for one, count in zip(reports, packets, strict=True))
+
+
+def plan_report(plan: LaunchPlan, kernels: Sequence[KernelReport], step: Sequence[KernelReport]) -> str:
+    """The table of a plan for an Adreno, its bounds, and the table of its step."""
+    parts, sizing = [kernel_table(kernels)], plan.sizing
+    if sizing.bounds:
+        limits = ", ".join(f"{size!r} up to {bound}" for size, bound in sizing.bounds.items())
+        parts.append(f"One plan for {limits}. Images and estimates are for the largest sizes.")
+    if plan.step:
+        parts += [f"When {sizing.added!r} is 1:", kernel_table(step)]
+    return "\n\n".join(parts)
 
 
 def kernel_table(reports: Sequence[KernelReport], measured: Sequence[float] | None = None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 from snaplight.errors import InputError
-from snaplight.runtime.formulas import format_shape
+from snaplight.runtime.formulas import LARGEST_EXTENT, format_shape
 
 Shape = tuple[int | str, ...]
 Shapes = Mapping[str, Sequence[int | str]]
@@ -12,7 +12,6 @@ Bounds = Mapping[str, int]
 
 UNNAMED = "?"  # a symbolic dimension that the model gives no name
 ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
-LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
 
 
 class Derived(str):
@@ -76,6 +75,14 @@ def free_dimensions(shape: Shape, bounds: Bounds) -> list[str]:
     ]
 
 
+def with_sizes(declared: Shape, shape: Sequence[int], bounds: Bounds) -> Shape:
+    """An array's shape, with the names of the bounded dimensions in place of their extents."""
+    if len(declared) != len(shape) or not bounds:
+        return tuple(shape)
+    pairs = zip(declared, shape, strict=True)
+    return tuple(dim if dim in bounds or isinstance(dim, Derived) else extent for dim, extent in pairs)
+
+
 def checked_bounds(bounds: Bounds | None) -> dict[str, int]:
     if not isinstance(bounds, Mapping | None):
         raise InputError(f"bounds must be a mapping from name to size, not {type(bounds).__name__}")
@@ -97,7 +104,9 @@ def _bind(
     least = 0 if 0 in dims else 1  # only a tensor that is declared empty may be
     for extent in shape:
         if isinstance(extent, str) and not (extent in bounds or isinstance(extent, Derived)):
-            raise InputError(f"{refusal}: extents must be positive integers, or names that have a bound")
+            raise InputError(
+                f"{refusal}: {extent!r} has no bound, and other extents must be positive integers"
+            )
         if not isinstance(extent, str) and not (isinstance(extent, Integral) and extent >= least):
             raise InputError(f"{refusal}: extents must be positive integers")
     if dims == ANY_RANK:

@@ -8,13 +8,13 @@ from tvm.target import Target
 
 from snaplight.graph.shapes import (
     Bounds,
-    Derived,
     Shape,
     Shapes,
     bound_shapes,
     checked_bounds,
     free_dimensions,
     named_shapes,
+    with_sizes,
 )
 from snaplight.graph.sources import UPPER_BOUNDS, Source
 from snaplight.runtime.sizing import Sizing
@@ -46,16 +46,8 @@ class Variants:
         """The one for inputs of these shapes."""
         known = [(name, self._declared.get(name, ()), shape) for name, shape in real.items()]
         Sizing(self._limits).read(known)
-        given = {name: self._opened(declared, shape) for name, declared, shape in known}
+        given = {name: with_sizes(declared, shape, self.bounds) for name, declared, shape in known}
         return tuple(bound_shapes(self._declared, given, self.bounds).items())
-
-    def _opened(self, declared: Shape, shape: tuple[int, ...]) -> Shape:
-        if len(declared) != len(shape) or not self.bounds:
-            return shape
-        pairs = zip(declared, shape, strict=True)
-        return tuple(
-            dim if dim in self.bounds or isinstance(dim, Derived) else extent for dim, extent in pairs
-        )
 
 
 def _stated_bounds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, int]:

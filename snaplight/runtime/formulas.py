@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 Span: TypeAlias = tuple[int, int]  # the least and the greatest value
+LARGEST_EXTENT = 2**31 - 1  # kernels index with 32-bit integers
 
-# Saved plans hold these names. A comparison gives 0 or 1.
+# Saved plans hold these names. A comparison gives 0 or 1, and a logarithm is rounded up.
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -17,6 +19,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
     "%": operator.mod,
     "min": min,
     "max": max,
+    "log": lambda value, base: next(power for power in itertools.count() if max(2, base) ** power >= value),
     "<=": lambda left, right: int(left <= right),
     "==": lambda left, right: int(left == right),
 }

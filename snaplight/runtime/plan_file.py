@@ -7,10 +7,11 @@ a change of layout or meaning takes a new version, with the readers of the old o
 from __future__ import annotations
 
 import json
+import math
 import os
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from snaplight.errors import ModelError, SnaplightError
 from snaplight.files import replacing
+from snaplight.runtime.formulas import OPERATORS, Extent, Formula, evaluate, is_fixed
 from snaplight.runtime.plan import (
     Buffer,
     HexagonKernel,
@@ -29,9 +31,11 @@ from snaplight.runtime.plan import (
     Port,
     Scalar,
     Triple,
+    global_size_at,
 )
+from snaplight.runtime.sizing import Sizing
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".plan"
 _MANIFEST = "snaplight-plan.json"
 _NAME_OFFSET = 30  # of the first member's name in a ZIP file
@@ -56,7 +60,7 @@ def write_plan(
 ) -> None:
     """Replaces the file whole or not at all. Equal plans give equal bytes."""
     manifest = {
-        "version": VERSION,
+        "version": VERSION if plan.sizing.bounds else 1,  # so that earlier releases open what they can run
         "notes": notes or {},
         "kernels": [_kernel_record(kernel) for kernel in plan.kernels],
         "memories": [_memory_record(memory) for memory in plan.memories],
@@ -64,10 +68,12 @@ def write_plan(
             {"memory": number, "dtype": array.dtype.name, "shape": array.shape}
             for number, array in plan.constants.items()
         ],
-        "inputs": [_port_record(port) for port in plan.inputs],
-        "outputs": [_port_record(port) for port in plan.outputs],
-        "launches": [_launch_record(launch) for launch in plan.launches],
+        **_route_record(plan),
     }
+    if plan.caches:
+        manifest["caches"] = [{"name": name, "memory": memory} for name, memory in plan.caches.items()]
+    if plan.step:
+        manifest["step"] = _route_record(plan.step)
     with replacing(os.fspath(path)) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest), zipfile.ZIP_DEFLATED)
         for number, array in plan.constants.items():
@@ -121,18 +127,34 @@ def _memory_record(memory: Memory) -> Record:
     return {"kind": "image_array" if memory.is_array else "image", "extents": extents, "dtype": memory.dtype}
 
 
+def _route_record(route: LaunchPlan) -> Record:
+    record: Record = {
+        "inputs": [_port_record(port) for port in route.inputs],
+        "outputs": [_port_record(port) for port in route.outputs],
+        "launches": [_launch_record(launch) for launch in route.launches],
+    }
+    if (sizing := route.sizing).bounds:
+        record["sizing"] = {
+            "bounds": dict(sizing.bounds),
+            "length": sizing.length,
+            "added": sizing.added,
+            "requirements": sizing.requirements,
+        }
+    return record
+
+
 def _port_record(port: Port) -> Record:
-    return {"name": port.name, "shape": port.shape, "dtype": port.dtype, "memory": port.memory}
+    return {"name": port.name, "shape": port.declared, "dtype": port.dtype, "memory": port.memory}
 
 
 def _launch_record(launch: Launch) -> Record:
     return {
         "kernel": launch.kernel,
         "arguments": [
-            {"value": one.value, "dtype": one.dtype} if isinstance(one, Scalar) else one
+            {"value": one.formula or one.value, "dtype": one.dtype} if isinstance(one, Scalar) else one
             for one in launch.arguments
         ],
-        "global_size": launch.global_size,
+        "global_size": launch.grid or launch.global_size,
         "local_size": launch.local_size,
     }
 
@@ -140,37 +162,71 @@ def _launch_record(launch: Launch) -> Record:
 def _plan(manifest: Record, archive: zipfile.ZipFile) -> LaunchPlan:
     kernels = tuple(_kernel(one, number, archive) for number, one in enumerate(manifest["kernels"]))
     memories = tuple(map(_memory, manifest["memories"]))
-
-    def holder(record: Record, nbytes: int) -> int:
-        number = _count(record["memory"])
-        if nbytes > memories[number].nbytes:
-            raise ValueError("a tensor is larger than its memory")
-        return number
-
-    def port(record: Record) -> Port:
-        one = Port(
-            _of(str, record["name"]), _shape(record["shape"]), _dtype(record["dtype"]), record["memory"]
-        )
-        holder(record, one.nbytes)
-        return one
-
-    def argument(value: Any) -> int | Scalar:
-        if isinstance(value, dict):
-            return Scalar(value["value"] + 0, _dtype(value["dtype"]))
-        return range(len(memories))[_count(value)]
-
-    def launch(record: Record) -> Launch:
-        kernel = range(len(kernels))[_count(record["kernel"])]
-        sizes = _triple(record["global_size"]), _triple(record["local_size"])
-        return Launch(kernel, tuple(map(argument, record["arguments"])), *sizes)
-
     constants = {}
     for one in manifest["constants"]:
         data, dtype = archive.read(f"constants/{one['memory']}"), np.dtype(_dtype(one["dtype"]))
         array = np.frombuffer(data, dtype.newbyteorder("<")).reshape(_shape(one["shape"]))
-        constants[holder(one, len(data))] = array.astype(dtype, copy=False)
-    inputs, outputs = (tuple(map(port, manifest[side])) for side in ("inputs", "outputs"))
-    return LaunchPlan(kernels, memories, constants, inputs, outputs, tuple(map(launch, manifest["launches"])))
+        constants[_holder(one, len(data), memories)] = array.astype(dtype, copy=False)
+    caches = {_of(str, one["name"]): _holder(one, 0, memories) for one in manifest.get("caches", ())}
+    shared = LaunchPlan(kernels, memories, constants, (), (), (), caches=caches)
+    step = _route(manifest["step"], shared) if "step" in manifest else None
+    return replace(_route(manifest, shared), step=step)
+
+
+def _route(record: Record, shared: LaunchPlan) -> LaunchPlan:
+    sizing = _sizing(record["sizing"]) if "sizing" in record else Sizing()
+    largest = sizing.largest
+
+    def port(record: Record) -> Port:
+        declared, dtype = (
+            tuple(_extent(one, sizing.bounds) for one in record["shape"]),
+            _dtype(record["dtype"]),
+        )
+        nbytes = math.prod(_count(sizing.span(one)[1]) for one in declared) * np.dtype(dtype).itemsize
+        shape = tuple(max(0, evaluate(one, largest)) for one in declared)
+        memory = _holder(record, nbytes, shared.memories)
+        return Port(_of(str, record["name"]), shape, dtype, memory, None if is_fixed(declared) else declared)
+
+    def argument(value: Any) -> int | Scalar:
+        if not isinstance(value, dict):
+            return range(len(shared.memories))[_count(value)]
+        if isinstance(value["value"], int | float):
+            return Scalar(value["value"], _dtype(value["dtype"]))
+        formula = _extent(value["value"], sizing.bounds)
+        return Scalar(evaluate(formula, largest), _dtype(value["dtype"]), formula)
+
+    def launch(record: Record) -> Launch:
+        kernel = range(len(shared.kernels))[_count(record["kernel"])]
+        x, y, z = grid = tuple(_extent(one, sizing.bounds) for one in record["global_size"])
+        global_size = _triple(grid) if is_fixed(grid) else global_size_at((x, y, z), largest)
+        arguments, local_size = tuple(map(argument, record["arguments"])), _triple(record["local_size"])
+        return Launch(kernel, arguments, global_size, local_size, None if is_fixed(grid) else (x, y, z))
+
+    inputs, outputs = (tuple(map(port, record[side])) for side in ("inputs", "outputs"))
+    if {*sizing.bounds} - {sizing.length} - {one for port in inputs for one in port.declared}:
+        raise ValueError("no input gives one of the sizes")
+    launches = tuple(map(launch, record["launches"]))
+    return replace(shared, inputs=inputs, outputs=outputs, launches=launches, sizing=sizing)
+
+
+def _holder(record: Record, nbytes: int, memories: tuple[Memory, ...]) -> int:
+    number = _count(record["memory"])
+    if nbytes > memories[number].nbytes:
+        raise ValueError("a tensor is larger than its memory")
+    return number
+
+
+def _sizing(record: Record) -> Sizing:
+    bounds = {size: _count(bound) for size, bound in _of(dict, record["bounds"]).items()}
+    requirements = tuple(_extent(one, bounds) for one in record["requirements"])
+    return Sizing(bounds, record["length"], _extent(record["added"], bounds), requirements)
+
+
+def _extent(value: Any, bounds: Mapping[str, int]) -> Extent:
+    if isinstance(value, list) and value[0] in OPERATORS:
+        operator, left, right = value
+        return Formula(operator, _extent(left, bounds), _extent(right, bounds))
+    return value if isinstance(value, str) and value in bounds else _of(int, value)
 
 
 def _kernel(record: Record, number: int, archive: zipfile.ZipFile) -> Kernel:

@@ -26,6 +26,8 @@ class Sizing:
         """Every size at its bound, but for the caches, which this run would fill."""
         sizes = dict(self.bounds)
         if self.length is not None:
+            if isinstance(self.added, str):
+                sizes[self.added] = min(sizes[self.added], sizes[self.length])
             sizes[self.length] = max(0, sizes[self.length] - evaluate(self.added, sizes))
         return sizes
 
@@ -38,12 +40,15 @@ class Sizing:
         origins = dict.fromkeys(sizes, "the caches")
         for name, declared, shape in inputs:
             for size, extent in zip(declared, shape, strict=False):
-                if size in self.bounds and isinstance(size, str):
-                    origins.setdefault(size, f"input {name!r}")
-                    known = sizes.setdefault(size, extent)
-                    fault = self._fault(size, extent) if known == extent else None
-                    if known != extent or fault:
-                        fault = fault or f"{size!r} is {known} in {origins[size]}"
+                if isinstance(size, str) and size in self.bounds:
+                    known, origin = (
+                        sizes.setdefault(size, extent),
+                        origins.setdefault(size, f"input {name!r}"),
+                    )
+                    fault = (
+                        self._fault(size, extent) if known == extent else f"{size!r} is {known} in {origin}"
+                    )
+                    if fault:
                         raise InputError(f"input {name!r} has shape {format_shape(shape)}, but {fault}")
         return sizes
 

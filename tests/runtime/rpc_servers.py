@@ -32,6 +32,10 @@ def add(x, y, amount, groups, _y, _z, threads, *_):
     memory(y, "float32")[: groups * threads] = memory(x, "float32")[: groups * threads] + amount
 
 
+def place(x, y, offset, groups, _y, _z, threads, *_):
+    memory(y, "float32")[offset : offset + groups * threads] = memory(x, "float32")[: groups * threads]
+
+
 def name_server(_x, y, *_):
     memory(y, "float32")[:4] = os.getppid()
 
@@ -44,6 +48,7 @@ def broken(*_):
 
 HOST_KERNELS = {
     "add": add,
+    "place": place,
     "name_server": name_server,
     "broken": broken,
     "hang": lambda *_: time.sleep(600),

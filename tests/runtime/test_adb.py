@@ -27,6 +27,7 @@ from snaplight.runtime.runners import device_of, open_runner
 from snaplight.runtime.sharing import Arena, Pool
 from tests.runtime import adb_sandbox
 from tests.runtime.adb_sandbox import SERIAL
+from tests.runtime.test_growth import check_growth, check_loss, growing_plan
 from tests.runtime.test_opencl import ADD_IMAGES, SCALE, X, scale_plan
 from tests.support import random, random_inputs, relax_module
 from tests.test_cli import conv
@@ -98,6 +99,20 @@ def test_the_phone_is_described_as_pyopencl_describes_it():
     assert phone == replace(local, id=f"adb:{SERIAL}")
     assert phone.identity == local.identity
     assert connect(phone.id) is connect("adb")
+
+
+def test_plain_adb_follows_the_chosen_serial(monkeypatch):
+    connect("adb")
+    monkeypatch.setenv("ANDROID_SERIAL", "another")
+    with pytest.raises(DeviceError, match="no phone 'another'"):
+        connect("adb")
+
+
+def test_sizes_and_caches():
+    runner = open_runner(growing_plan(), "adb", poison=True)
+    check_growth(runner)
+    disconnect()
+    check_loss(runner)
 
 
 def test_a_model_gives_the_same_bits_as_pyopencl():

@@ -104,7 +104,7 @@ def test_a_cut_or_changed_file_is_refused_or_unharmed(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words", "message"),
     [
-        (lambda plan: plan.update(version=2, launches=None), [], "version 2"),
+        (lambda plan: plan.update(version=3, launches=None), [], "version 3"),
         (lambda plan: plan["launches"][0].update(kernel=99), [], "damaged"),
         (lambda plan: plan["launches"][0].update(arguments=[-1]), [], "damaged"),
         (lambda plan: plan["inputs"][0].update(shape=[999]), [], "damaged"),

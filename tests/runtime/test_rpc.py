@@ -23,7 +23,9 @@ from snaplight.runtime.plan import Buffer, Image, Kernel, Launch, LaunchPlan, Po
 from snaplight.runtime.rpc import connecting
 from snaplight.runtime.rpc.connecting import Address, devices_under
 from snaplight.runtime.rpc.remote import module_bytes
+from snaplight.runtime.rpc.session import Session
 from snaplight.runtime.runners import device_of, open_runner
+from tests.runtime.test_growth import check_growth, check_loss, growing_plan
 from tests.support import assert_close, conv2d, prim_func, random, relax_module
 
 X = np.arange(4, dtype="float32")
@@ -80,6 +82,13 @@ def test_the_command_runs_a_model(at, tmp_path, capsys):
     record = json.loads(capsys.readouterr().out)
     assert record["device"]["id"] == device
     assert record["timing"]["device_microseconds"] > 0
+
+
+def test_sizes_and_caches(at):
+    runner = open_runner(growing_plan(), at["lone"], poison=True)
+    check_growth(runner)
+    Session.of(at["lone"]).lease(None).end()
+    check_loss(runner)
 
 
 def test_runners_of_one_device_share_its_server(at):

@@ -17,20 +17,20 @@ from snaplight.runtime.replay import Progress, Replay
 
 _LONGEST_TIMEOUT = 1e6  # seconds; the system's own limit is 24 days
 
-_backends: dict[str, AdbBackend] = {}  # by the text that chose each, and by its id
+_backends: dict[str, AdbBackend] = {}  # by the phone's id
 _connecting = threading.Lock()
 os.register_at_fork(after_in_child=_backends.clear)
 
 
 def connect(spec: str) -> AdbBackend:
-    """The runner process on this phone. It lasts as long as this process, so later calls cost nothing."""
+    """The runner process on this phone. It lasts as long as this process, so later calls cost little."""
     with _connecting:
-        if not _is_alive(spec):
-            phone = find_phone(spec)
-            if not _is_alive(phone.id):
-                _backends[phone.id] = AdbBackend(phone)
-            _backends[spec] = _backends[phone.id]
-        return _backends[spec]
+        if _is_alive(spec):
+            return _backends[spec]
+        phone = find_phone(spec)  # plain "adb" may mean another phone than it last did
+        if not _is_alive(phone.id):
+            _backends[phone.id] = AdbBackend(phone)
+        return _backends[phone.id]
 
 
 def disconnect() -> None:

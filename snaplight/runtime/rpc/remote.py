@@ -102,9 +102,9 @@ class RemoteBackend:
         data = self._channel.exchange(Code.DOWNLOAD, part.encode(), struct.pack("<Q", nbytes))
         return np.frombuffer(data, np.uint8)
 
-    def bind(self, kernel: Handle, position: int, argument: Handle | np.generic) -> None:
-        is_scalar = isinstance(argument, np.generic)
-        kernel.arguments[position] = argument.item() if is_scalar else pointer(argument.address)
+    def bind(self, kernel: Handle, position: int, argument: Handle) -> None:
+        is_memory = isinstance(argument, Tensor)
+        kernel.arguments[position] = pointer(argument.address) if is_memory else argument.item()
 
     def launch(self, launches: Sequence[tuple[Handle, Launch]]) -> Callable[[], list[float]]:
         results = [self._launch(call, launch) for call, launch in launches]
