@@ -1,14 +1,18 @@
-"""One ONNX node on its way into Relax, and the two stock ways to get its value."""
+"""One ONNX node on its way into Relax, and the stock ways to get its value."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 import tvm
 from onnx.reference import ReferenceEvaluator
-from tvm import relax
+from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
+
+from snaplight.graph.onnx_import.sizes import Size, Unsettled, from_tir, to_tir
+from snaplight.graph.region import array_of
 
 TVM_CONVERTERS = _get_convert_map()
 
@@ -22,12 +26,26 @@ def is_constant(value: relax.Expr) -> bool:
     return isinstance(value, tvm.ir.GenericConst)
 
 
-def shape_of(value: relax.Expr) -> tuple[int, ...]:
-    return tuple(map(int, value.ty.shape))
+def shape_of(value: relax.Expr) -> tuple[Any, ...]:
+    """Each extent is an integer or a `Size`."""
+    return tuple(map(from_tir, value.ty.shape))
 
 
 def dtype_of(value: relax.Expr) -> str:
     return str(value.ty.dtype.dtype)
+
+
+def shape_expr(shape: Sequence[Any]) -> relax.Expr:
+    return relax.ShapeExpr(list(map(to_tir, shape)))
+
+
+@dataclass
+class Known:
+    """The tensors that are computed from sizes alone."""
+
+    arrays: dict[relax.Expr, np.ndarray] = field(default_factory=dict)  # of numbers and `Size`s
+    doubts: dict[relax.Expr, str] = field(default_factory=dict)  # why the others have no such array
+    tensors: dict[tuple[object, ...], relax.Expr] = field(default_factory=dict)  # each is emitted once
 
 
 @dataclass(frozen=True)
@@ -40,16 +58,29 @@ class Node:
     outputs: int
     opset: int
     builder: relax.BlockBuilder
+    known: Known
 
     def input(self, index: int) -> Any:
         return self.inputs[index] if index < len(self.inputs) else None
 
+    def array(self, index: int) -> np.ndarray | None:
+        """An input that is known at compile time. It holds `Size`s if its dtype is `object`."""
+        value = self.input(index)
+        return array_of(value) if is_constant(value) else self.known.arrays.get(value)
+
     def values(self, index: int) -> list[Any]:
         """The elements of an input that must be known at compile time; none if it was left out."""
-        value = self.input(index)
-        if value is not None and not is_constant(value):
+        if (value := self.input(index)) is None:
+            return []
+        if value in self.known.doubts:
+            raise Unsettled(f"input {index} is not known at compile time: {self.known.doubts[value]}")
+        if (array := self.array(index)) is None:
             raise ValueError(f"input {index} must be a constant")
-        return [] if value is None else value.value.numpy().ravel().tolist()
+        return array.ravel().tolist()
+
+    def axis(self, default: int, rank: int | None = None) -> int:
+        """The attribute `axis`, counted from the start. It is one of the first input's, or of `rank` axes."""
+        return checked_axis(self.attrs.get("axis", default), rank or len(shape_of(self.input(0))))
 
     def text(self, name: str, default: str) -> str:
         return self.attrs[name].decode() if name in self.attrs else default
@@ -59,6 +90,30 @@ class Node:
 
     def with_inputs(self, *inputs: Any) -> "Node":
         return replace(self, inputs=list(inputs))
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        """The value with its type, and bound to a variable so that it is computed once."""
+        value = self.builder.normalize(value)
+        return value if isinstance(value, relax.Var) or is_constant(value) else self.builder.emit(value)
+
+    def compute(self, name: str, shape: Sequence[Any], element: Callable[..., Any], *operands: Any) -> Any:
+        """The tensor whose element at the indices `at` is `element(at, *operands)`.
+
+        Tensors and sizes, in lists too, must come as operands: the function has its own variables for them.
+        """
+
+        def define(extents: list[Any], *own: Any) -> te.Tensor:
+            return te.compute(extents, lambda *at: element(at, *own), name)
+
+        def passed(operand: Any) -> Any:
+            if isinstance(operand, list | tuple):
+                return list(map(passed, operand))
+            if isinstance(operand, Size):
+                return to_tir(operand)
+            return self.emit(operand) if isinstance(operand, relax.Expr) else operand
+
+        extents = list(map(to_tir, shape))
+        return self.builder.emit_te(define, extents, *map(passed, operands), primfunc_name_hint=name)
 
     def convert_with_tvm(self) -> relax.Expr:
         converter = TVM_CONVERTERS[self.op].get_converter(self.opset)
@@ -83,3 +138,12 @@ class Node:
         )
         with np.errstate(all="ignore"):
             return [np.asarray(y) for y in ReferenceEvaluator(function).run(None, feeds, attributes={})]
+
+
+Converter = Callable[[Node], relax.Expr]
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank

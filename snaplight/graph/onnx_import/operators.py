@@ -12,8 +12,10 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from snaplight.graph.onnx_import.movements import broadcast
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.onnx_import.resize import resize
+from snaplight.graph.onnx_import.sizes import is_fixed, require_positive
 
 
 def _spans(node: Node) -> list[int]:
@@ -41,7 +43,40 @@ def with_explicit_pads(node: Node) -> Node:
 
 
 def _windowed(node: Node) -> relax.Expr:
-    return with_explicit_pads(node).convert_with_tvm()
+    node = with_explicit_pads(node)
+    if node.attrs.get("ceil_mode") and not is_fixed(shape_of(node.input(0))[2:]):
+        node = _with_ceiling_as_pads(node)
+    result = node.convert_with_tvm()
+    for extent in shape_of(result)[2:]:
+        require_positive(extent)
+    return result
+
+
+def _with_ceiling_as_pads(node: Node) -> Node:
+    """Relax writes the size of such a pool with a condition. No window may start in the padding."""
+    spans = _spans(node)
+    pads = list(node.attrs.get("pads", [0, 0] * len(spans)))
+    if node.attrs.get("count_include_pad") and any(pads):
+        raise ValueError("ceil_mode with padding that counts needs a fixed height and width")
+    ends = zip(pads[len(spans) :], node.attrs.get("strides", [1] * len(spans)), spans, strict=True)
+    pads[len(spans) :] = [min(pad + stride - 1, span - 1) for pad, stride, span in ends]
+    return node.with_attrs(pads=pads, ceil_mode=0, count_include_pad=0, auto_pad=b"NOTSET")
+
+
+def matmul(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
+    """Relax takes it on trust that symbolic extents agree."""
+    left, right = shape_of(a := node.emit(a)), shape_of(b := node.emit(b))
+    if not left or not right or left[-1] != right[-2:][0]:
+        raise ValueError(f"the shapes {list(left)} and {list(right)} cannot be multiplied")
+    broadcast(left[:-2], right[:-2])
+    return node.emit(op.matmul(a, b))
+
+
+def _softmax(node: Node) -> relax.Expr:
+    """Before opset 13 it flattens the axes from `axis` on. TVM reshapes even where that is one axis."""
+    if node.opset < 13 and node.attrs.get("axis", 1) in (-1, len(shape_of(node.input(0))) - 1):
+        node = replace(node, opset=13, attrs={"axis": -1})
+    return node.convert_with_tvm()
 
 
 def _conv_transpose(node: Node) -> relax.Expr:
@@ -72,24 +107,6 @@ def _clip(node: Node) -> relax.Expr:
     return x
 
 
-def _pad(node: Node) -> relax.Expr:
-    """TVM emits TIR."""
-    x = node.input(0)
-    shape = shape_of(x)
-    pads = np.zeros((2, len(shape)), int)
-    pads[:, node.values(3) or slice(None)] = np.reshape(node.attrs.get("pads") or node.values(1), (2, -1))
-    if (pads < 0).any():
-        begin, end = np.maximum(-pads, 0)
-        x = op.strided_slice(x, list(range(len(shape))), begin.tolist(), (shape - end).tolist())
-    if not (pads > 0).any():
-        return x
-    modes = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-    [value] = node.values(2) or [node.attrs.get("value", 0)]
-    return op.nn.pad(
-        x, np.maximum(pads, 0).T.ravel().tolist(), modes[node.text("mode", "constant")], float(value)
-    )
-
-
 def _chain(combine: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
     """TVM stacks the inputs and reduces them, which is a copy and a reduction for an elementwise job."""
     return lambda node: functools.reduce(combine, node.inputs)
@@ -109,21 +126,6 @@ def _pow(node: Node) -> relax.Expr:
     if dtype_of(exponent) != dtype_of(base):
         exponent = op.astype(exponent, dtype_of(base))
     return op.power(base, exponent)
-
-
-def _gather(node: Node) -> relax.Expr:
-    """TVM wraps even constant indices at run time, and its unchecked `take` prints a warning."""
-    data, indices = node.inputs
-    axis = node.attrs.get("axis", 0)
-    if not is_constant(indices):
-        return op.take(data, indices, axis, mode="wrap")
-    extent, array = shape_of(data)[axis], indices.value.numpy()
-    if ((array < -extent) | (array >= extent)).any():
-        raise ValueError(f"an index is outside an axis of extent {extent}")
-    if array.ndim == 0:
-        index = int(array) % extent
-        return op.squeeze(op.strided_slice(data, [axis], [index], [index + 1]), [axis])
-    return op.take(data, constant((array % extent).astype(np.int32)), axis, mode="clip")
 
 
 def _dropout(node: Node) -> relax.Expr:
@@ -169,13 +171,6 @@ def _celu(node: Node) -> relax.Expr:
     return op.add(op.nn.relu(x), op.minimum(below, zero))
 
 
-def _one_hot(node: Node) -> relax.Expr:
-    """TVM's output has 64 bits, whatever the type of the values."""
-    off, on = (relax.const(value, dtype_of(node.input(2))) for value in node.values(2))
-    flags = replace(node, inputs=[*node.inputs[:2], constant(np.array([0, 1]))]).convert_with_tvm()
-    return op.where(op.astype(flags, "bool"), on, off)
-
-
 def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
     """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
 
@@ -202,20 +197,20 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "Conv": _windowed,
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
-    "Gather": _gather,
     "IsInf": _only_with(detect_negative=1, detect_positive=1),
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
+    "LogSoftmax": _softmax,
+    "MatMul": lambda node: matmul(node, *node.inputs),
     "Max": _chain(op.maximum),
     "MaxPool": _windowed,
     "Mean": _mean,
     "Min": _chain(op.minimum),
     "NonMaxSuppression": _data_dependent,
-    "OneHot": _one_hot,
-    "Pad": _pad,
     "Pow": _pow,
     "Resize": resize,
     "RoiAlign": _only_with(mode=b"avg"),
+    "Softmax": _softmax,
     "SpaceToDepth": _only_with(mode=b"DCR"),
     "Sum": _chain(op.add),
     "Upsample": resize,

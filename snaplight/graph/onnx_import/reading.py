@@ -1,7 +1,6 @@
 """Reads an ONNX model, fixes the shapes of its inputs, and imports it as a Relax module."""
 
 import os
-from collections.abc import Mapping, Sequence
 
 import onnx
 import tvm
@@ -9,8 +8,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
 from snaplight.errors import ModelError
+from snaplight.graph.onnx_import.dimensions import extents_of, variables_of, with_sums_marked
 from snaplight.graph.onnx_import.walk import convert_graph, first_line
-from snaplight.graph.shapes import ANY_RANK, UNNAMED, Shape, fix_shapes
+from snaplight.graph.shapes import ANY_RANK, UNNAMED, Bounds, Shape, Shapes, bound_shapes, checked_bounds
 
 INPUT_DTYPES = (  # those that OpenCL C has
     *("bool", "float16", "float32", "float64"),
@@ -35,17 +35,23 @@ def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
 def onnx_inputs(model: onnx.ModelProto) -> dict[str, tuple[Shape, str]]:
     """The shape and dtype of each input that is not a weight. A symbolic dimension is a string."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    return {value.name: _describe(value) for value in model.graph.input if value.name not in weights}
+    inputs = {value.name: _describe(value) for value in model.graph.input if value.name not in weights}
+    names = {dim for shape, _ in inputs.values() for dim in shape}
+    return {name: (with_sums_marked(shape, names), dtype) for name, (shape, dtype) in inputs.items()}
 
 
-def import_onnx(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> tvm.IRModule:
-    """A module whose `main` has static shapes, constant weights, and the graph's inputs and outputs in order.
+def import_onnx(model: onnx.ModelProto, shapes: Shapes, bounds: Bounds | None = None) -> tvm.IRModule:
+    """A module whose `main` has constant weights, and the graph's inputs and outputs in order.
 
-    `shapes` must fix every symbolic dimension. Several outputs are returned as a tuple.
+    A dimension that `bounds` names stays a variable, and `shapes` must fix every other symbolic one. Several
+    outputs are returned as a tuple.
     """
-    inputs = onnx_inputs(read_onnx(model))
-    fixed = fix_shapes({name: shape for name, (shape, _) in inputs.items()}, shapes)
-    return convert_graph(model, {name: (fixed[name], dtype) for name, (_, dtype) in inputs.items()})
+    inputs, bounds = onnx_inputs(read_onnx(model)), checked_bounds(bounds)
+    declared = {name: shape for name, (shape, _) in inputs.items()}
+    named = bound_shapes(declared, shapes, bounds)
+    variables = variables_of(model.graph, named, bounds)
+    extents = extents_of(declared, named, variables)
+    return convert_graph(model, {name: (extents[name], inputs[name][1]) for name in inputs}, variables)
 
 
 def _read_file(path: str) -> onnx.ModelProto:

@@ -14,6 +14,8 @@ from tvm import relax
 from tvm.relax import op
 
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, shape_of
+from snaplight.graph.onnx_import.sizes import is_fixed
+from snaplight.graph.onnx_import.symbolic_resize import resize_symbolic_axis
 
 RELAX_COORDINATES = (
     "half_pixel",
@@ -34,6 +36,14 @@ def resize(node: Node) -> relax.Expr:
         raise ValueError("tf_crop_and_resize is not supported")
     x = node.input(0)
     shape = shape_of(x)
+    targets = node.values(3) or node.values(2)
+    axes = [axis % len(shape) for axis in node.attrs.get("axes", range(len(shape)))]
+    stays = (shape[axis] if node.values(3) else 1 for axis in axes)
+    wanted = {axis: one for axis, one, same in zip(axes, targets, stays, strict=True) if one != same}
+    if not is_fixed([*wanted.values(), *(shape[axis] for axis in wanted)]):
+        for axis, target in wanted.items():
+            x = resize_symbolic_axis(node, x, axis, target)
+        return x
     sizes, scales = _sizes_and_scales(node, shape)
     changed = [axis for axis, scale in enumerate(scales) if scale != 1]
     if (
@@ -41,9 +51,9 @@ def resize(node: Node) -> relax.Expr:
         and changed
         and all(_relax_agrees(node, shape[a], sizes[a], scales[a]) for a in changed)
     ):
-        for layout, axes in SPATIAL_AXES.items():
-            if set(changed) <= set(axes):
-                return _relax_resize(node, [sizes[axis] for axis in axes], layout)
+        for layout, pair in SPATIAL_AXES.items():
+            if set(changed) <= set(pair) and is_fixed(sizes[axis] for axis in pair):
+                return _relax_resize(node, [sizes[axis] for axis in pair], layout)
     for axis in changed:
         x = node.builder.normalize(_resample(x, axis, _weights(node, shape[axis], sizes[axis], scales[axis])))
     return x
@@ -58,13 +68,16 @@ def _sizes_and_scales(node: Node, shape: tuple[int, ...]) -> tuple[list[int], li
     sizes, scales = list(shape), [1.0] * len(shape)
     if not node.values(3):
         for axis, scale in zip(axes, node.values(2), strict=True):
-            sizes[axis], scales[axis] = int(np.float32(scale) * np.float32(shape[axis])), scale
+            if scale != 1:
+                sizes[axis], scales[axis] = int(np.float32(scale) * np.float32(shape[axis])), scale
         return sizes, scales
-    ratios = [size / shape[axis] for axis, size in zip(axes, node.values(3), strict=True)]
+    pairs = zip(axes, node.values(3), strict=True)
+    ratios = [1.0 if size == shape[axis] else size / shape[axis] for axis, size in pairs]
     policy = node.text("keep_aspect_ratio_policy", "stretch")
     for axis, ratio in zip(axes, ratios, strict=True):
         scales[axis] = {"stretch": ratio, "not_larger": min(ratios), "not_smaller": max(ratios)}[policy]
-        sizes[axis] = int(scales[axis] * shape[axis] + 0.5)
+        if scales[axis] != 1:
+            sizes[axis] = int(scales[axis] * int(shape[axis]) + 0.5)
     return sizes, scales
 
 

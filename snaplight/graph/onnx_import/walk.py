@@ -1,16 +1,14 @@
 """Walks an ONNX graph, folding shape arithmetic and converting the other nodes to Relax.
 
 TVM's `from_onnx` serialises the whole model for the checker, prints when it fails, and loses track of shapes
-that are computed in the graph. So only its converters for single operators are used. The inputs' shapes are
-static, which makes every `Shape` a constant, and with it everything computed from shapes.
+that are computed in the graph. So only its converters for single operators are used. Every `Shape` is known
+in terms of the inputs' sizes, and with it everything computed from shapes.
 """
 
 import contextlib
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import onnx
 import onnx.inliner
 import tvm
@@ -18,22 +16,35 @@ from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import ModelError
+from snaplight.graph.onnx_import.folding import fold, handles_sequences
+from snaplight.graph.onnx_import.indexing import INDEXING
 from snaplight.graph.onnx_import.integers.converter import IntegerConverter
 from snaplight.graph.onnx_import.integers.forms import CONTRIB, in_qdq_form
 from snaplight.graph.onnx_import.integers.operators import INTEGER_CONVERTERS
-from snaplight.graph.onnx_import.node import TVM_CONVERTERS, Node, constant, is_constant, shape_of
+from snaplight.graph.onnx_import.movements import MOVEMENTS, broadcast
+from snaplight.graph.onnx_import.node import (
+    TVM_CONVERTERS,
+    Known,
+    Node,
+    constant,
+    is_constant,
+    shape_expr,
+    shape_of,
+)
 from snaplight.graph.onnx_import.operators import CONVERTERS
+from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
 from snaplight.graph.options import QUANTIZED
-from snaplight.graph.region import static_shape
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # The operators of onnxruntime's own domain that TVM converts.
 CONTRIB_OPERATORS = ("BiasGelu", "FastGelu", "Gelu", "SkipLayerNormalization", "EmbedLayerNormalization")
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
-OWN_CONVERTERS = CONVERTERS | INTEGER_CONVERTERS
+OWN_CONVERTERS = CONVERTERS | INDEXING | MOVEMENTS | INTEGER_CONVERTERS
 
 
-def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, ...], str]]) -> tvm.IRModule:
+def convert_graph(
+    model: onnx.ModelProto, inputs: Mapping[str, tuple[Sequence[Extent], str]], variables: Sequence[Variable]
+) -> tvm.IRModule:
     """The module for a model whose inputs have the given shapes and dtypes."""
     opset = max(
         (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
@@ -45,12 +56,12 @@ def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, 
         with _blame("cannot inline the model's functions"):
             model = onnx.inliner.inline_local_functions(model)
     params = {
-        name: relax.Var(_identifier(name, index), relax.TensorType(shape, dtype))
+        name: relax.Var(_identifier(name, index), relax.TensorType(shape_expr(shape), dtype))
         for index, (name, (shape, dtype)) in enumerate(inputs.items())
     }
     builder = relax.BlockBuilder()
     walk, failure = _Walk(builder, opset, dict(params)), None
-    with builder.function("main", list(params.values()), {"num_input": len(params)}):
+    with in_scope(variables), builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
             try:
                 outputs = walk.graph(model.graph)
@@ -60,9 +71,15 @@ def convert_graph(model: onnx.ModelProto, inputs: Mapping[str, tuple[tuple[int, 
         builder.emit_func_output(result)
     if failure:
         raise failure
-    if walk.integers.has_integer_activations:
-        return relax.transform.DeadCodeElimination()(builder.get()).with_attr(QUANTIZED, True)
-    return builder.get()
+    mod = relax.transform.DeadCodeElimination()(builder.get())
+    if variables:
+        mod["main"] = mod["main"].with_attr(
+            {
+                "tir_var_lower_bound": {variable.name: variable.least for variable in variables},
+                "tir_var_upper_bound": {variable.name: variable.most for variable in variables},
+            }
+        )
+    return mod.with_attr(QUANTIZED, True) if walk.integers.has_integer_activations else mod
 
 
 def first_line(error: Exception) -> str:
@@ -77,6 +94,7 @@ class _Walk:
         self.opset = opset
         self.values = values
         self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
+        self.known = Known()
         self.integers = IntegerConverter(self._outputs)
 
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
@@ -104,7 +122,7 @@ class _Walk:
         inputs = [self._value(name) if name else None for name in proto.input]
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
         attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
-        node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder)
+        node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder, self.known)
         outputs = self.integers.outputs(node)
         self.values.update(zip(proto.output, outputs, strict=False))
         self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
@@ -114,40 +132,38 @@ class _Walk:
             return node.inputs
         if node.op == "If":
             return self.graph(node.attrs["then_branch" if node.values(0)[0] else "else_branch"])
-        if (arrays := _fold(node)) is not None:
-            return [constant(array) for array in arrays]
+        try:
+            if (outputs := fold(node)) is not None:
+                return outputs
+            doubt = next((self.known.doubts[one] for one in node.inputs if one in self.known.doubts), None)
+        except Unsettled as error:  # It can still be computed in each run, which will do for all but a shape.
+            doubt = str(error)
+        outputs = self._converted(node)
+        if doubt and all(self._follows_from_sizes(one) for one in node.inputs):
+            self.known.doubts.update(dict.fromkeys(outputs, doubt))
+        return outputs
+
+    def _follows_from_sizes(self, value: relax.Expr | None) -> bool:
+        return value is None or is_constant(value) or value in self.known.arrays or value in self.known.doubts
+
+    def _converted(self, node: Node) -> list[relax.Expr]:
         if node.op not in OWN_CONVERTERS and node.op not in TVM_CONVERTERS:
             raise NotImplementedError("the operator is not supported")
-        result = self._emit(OWN_CONVERTERS.get(node.op, Node.convert_with_tvm)(node))
-        if _handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
+        result = self._emit(OWN_CONVERTERS.get(node.op, Node.convert_with_tvm)(node), node)
+        if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
-        return [self._emit(result[index]) for index in range(min(node.outputs, len(result.ty.fields)))]
+        return [self._emit(result[index], node) for index in range(min(node.outputs, len(result.ty.fields)))]
 
-    def _emit(self, value: relax.Expr) -> relax.Expr:
+    def _emit(self, value: relax.Expr, node: Node) -> relax.Expr:
         value = self.builder.normalize(value)
-        if isinstance(value.ty, relax.TensorType) and static_shape(value.ty) is None:
-            raise ValueError("the shape of its output depends on the data")
-        if isinstance(value, relax.Var | relax.Tuple) or is_constant(value):
-            return value
-        return self.builder.emit(value)
-
-
-def _fold(node: Node) -> list[np.ndarray] | None:
-    """The node's outputs, if they are known at compile time."""
-    if node.op == "Constant" and "value" in node.attrs:
-        return [numpy_helper.to_array(node.attrs["value"])]
-    if node.op == "Shape":
-        return [np.array(shape_of(node.input(0))[node.attrs.get("start") : node.attrs.get("end")], np.int64)]
-    if node.op == "Size":
-        return [np.array(math.prod(shape_of(node.input(0))), np.int64)]
-    random = node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
-    if (
-        random
-        or _handles_sequences(node)
-        or not all(value is None or is_constant(value) for value in node.inputs)
-    ):
-        return None
-    return node.try_to_evaluate()
+        if isinstance(value.ty, relax.TensorType):
+            if not isinstance(value.ty.shape, relax.ShapeExpr):
+                shapes = [shape_of(one) for one in node.inputs if one is not None]
+                if not all(map(is_fixed, shapes)):
+                    broadcast(*shapes)  # Relax gives up on extents that it cannot match. This names them.
+                raise ValueError("the shape of its output depends on the data")
+            shape_of(value)  # refuses a variable that is not one of the inputs'
+        return value if isinstance(value, relax.Tuple) else node.emit(value)
 
 
 def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -160,10 +176,6 @@ def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             needed.update(filter(None, node.input))
             live.append(node)
     return live[::-1]
-
-
-def _handles_sequences(node: Node) -> bool:
-    return "Sequence" in node.op or "Optional" in node.op
 
 
 def _identifier(name: str, index: int) -> str:

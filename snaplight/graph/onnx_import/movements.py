@@ -1,0 +1,210 @@
+"""Converters for the operators that take shapes and positions as inputs, which may be symbolic."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+from tvm import relax, tirx
+from tvm.relax import op
+
+from snaplight.graph.onnx_import.node import (
+    Converter,
+    Node,
+    checked_axis,
+    constant,
+    dtype_of,
+    shape_expr,
+    shape_of,
+)
+from snaplight.graph.onnx_import.sizes import Size, equals, is_fixed, larger, smaller
+
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+def reshape(node: Node, x: relax.Expr, shape: Any) -> relax.Expr:
+    """One extent may be -1."""
+    x, shape = node.emit(x), list(shape)
+    count, refusal = math.prod(shape_of(x)), f"a tensor of shape {list(shape_of(x))} cannot become {shape}"
+    if shape.count(-1) == 1 and (rest := -math.prod(shape)) != 0:
+        shape[shape.index(-1)] = count // rest
+    if math.prod(shape) != count or any(isinstance(n, int) and n < 0 for n in shape):
+        raise ValueError(refusal if is_fixed([count, *shape]) else f"{refusal} in every run")
+    return node.emit(op.reshape(x, shape_expr(shape)))
+
+
+def _reshape(node: Node) -> relax.Expr:
+    old, keeps = shape_of(node.input(0)), not node.attrs.get("allowzero")
+    return reshape(
+        node, node.input(0), [old[i] if keeps and n == 0 else n for i, n in enumerate(node.values(1))]
+    )
+
+
+def _flatten(node: Node) -> relax.Expr:
+    shape, axis = shape_of(node.input(0)), node.attrs.get("axis", 1)
+    axis = axis if axis == len(shape) else node.axis(1)
+    return reshape(node, node.input(0), [math.prod(shape[:axis]), math.prod(shape[axis:])])
+
+
+def _squeeze(node: Node) -> relax.Expr:
+    shape = shape_of(node.input(0))
+    axes = node.attrs.get("axes") or node.values(1)
+    if not axes and node.input(1) is None:
+        axes = [axis for axis, extent in enumerate(shape) if equals(extent, 1)]
+    for axis in axes:
+        if shape[checked_axis(axis, len(shape))] != 1:
+            raise ValueError(f"axis {axis} has the extent {shape[axis]}, not 1")
+    return op.squeeze(node.input(0), list(axes)) if axes else node.input(0)
+
+
+def broadcast(*shapes: Any) -> list[Any]:
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(others := set(extents) - {1}) > 1:
+            raise ValueError(f"the shapes {' and '.join(str(list(one)) for one in shapes)} do not broadcast")
+        result.append(others.pop() if others else 1)
+    return result[::-1]
+
+
+def _expand(node: Node) -> relax.Expr:
+    x = node.input(0)
+    shape = broadcast(shape_of(x), [1 if n == -1 else n for n in node.values(1)])
+    return x if tuple(shape) == shape_of(x) else op.broadcast_to(x, shape_expr(shape))
+
+
+def _constant_of_shape(node: Node) -> relax.Expr:
+    value = numpy_helper.to_array(node.attrs["value"]) if "value" in node.attrs else np.zeros(1, "float32")
+    return op.broadcast_to(constant(value.reshape(())), shape_expr([larger(n, 0) for n in node.values(0)]))
+
+
+def _range(node: Node) -> relax.Expr:
+    [start], [limit], [step], dtype = *map(node.values, range(3)), dtype_of(node.input(0))
+    if any(isinstance(one, float) and not one.is_integer() for one in (start, limit, step)):
+        raise ValueError("a range of symbolic length must start and step at whole numbers")
+    start, limit, step = (one if isinstance(one, Size) else int(one) for one in (start, limit, step))
+    count = larger((limit - start + step + (-1 if step > 0 else 1)) // step, 0)
+    return node.compute("range", [count], lambda at, a, d: (at[0] * d + a).astype(dtype), start, step)
+
+
+def cut(node: Node, x: relax.Expr, axis: int, start: Any, end: Any, step: int = 1) -> relax.Expr:
+    """Of positions that lie within the axis. Backwards, an `end` of -1 includes the first."""
+    x = node.emit(x)
+    shape = list(shape_of(x))
+    if (start, end, step) == (0, shape[axis], 1):
+        return x
+    if is_fixed([start, end, shape[axis]]):
+        return node.emit(
+            op.strided_slice(x, [axis], [start], [end if end >= 0 else -shape[axis] - 1], [step])
+        )
+    shape[axis] = larger(
+        (end - start + step - 1) // step if step > 0 else (start - end - step - 1) // -step, 0
+    )
+    return node.compute(
+        "slice", shape, lambda at, x, a: x(*at[:axis], at[axis] * step + a, *at[axis + 1 :]), x, start
+    )
+
+
+def _slice(node: Node) -> relax.Expr:
+    x = node.input(0)
+    shape = shape_of(x)
+    starts, ends, axes = (
+        node.attrs.get(name) or node.values(index) for index, name in enumerate(("starts", "ends", "axes"), 1)
+    )
+    axes = [checked_axis(axis, len(shape)) for axis in axes or range(len(starts))]
+    for axis, start, end, step in zip(axes, starts, ends, node.values(4) or [1] * len(axes), strict=True):
+        if not (step := int(step)):
+            raise ValueError("a step is 0")
+        extent, back = shape[axis], int(step < 0)
+        start, end = (one + extent if one < 0 else one for one in (start, end))
+        start, end = smaller(larger(start, 0), extent - back), smaller(larger(end, -back), extent - back)
+        x = cut(node, x, axis, start, end, step)
+    return x
+
+
+def _split(node: Node) -> relax.Expr:
+    x, axis = node.input(0), node.axis(0)
+    extent, lengths = shape_of(x)[axis], node.attrs.get("split") or node.values(1)
+    if not lengths:
+        most = (extent + node.outputs - 1) // node.outputs
+        lengths = [most] * (node.outputs - 1) + [extent - most * (node.outputs - 1)]
+    if sum(lengths) != extent or any(length < 0 for length in lengths):
+        raise ValueError(f"an axis of extent {extent} does not split into {list(lengths)}")
+    ends = list(itertools.accumulate(lengths))
+    if is_fixed(ends) and len(ends) > 1 and all(lengths):
+        return op.split(x, ends[:-1], axis)
+    return relax.Tuple([cut(node, x, axis, end - n, end) for n, end in zip(lengths, ends, strict=True)])
+
+
+def concat(node: Node, parts: list[relax.Expr], axis: int) -> relax.Expr:
+    shapes = [shape_of(node.emit(part)) for part in parts]
+    if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+        raise ValueError(
+            f"the shapes {' and '.join(str(list(one)) for one in shapes)} differ off axis {axis}"
+        )
+    parts = [part for part, shape in zip(parts, shapes, strict=True) if shape[axis] != 0] or parts[:1]
+    return node.emit(op.concat(parts, axis) if len(parts) > 1 else parts[0])
+
+
+def _tile(node: Node) -> relax.Expr:
+    shape, repeats = shape_of(node.input(0)), node.values(1)
+
+    def element(at: tuple[Any, ...], x: Any) -> Any:
+        return x(*(i if count == 1 else i % n for i, n, count in zip(at, x.shape, repeats, strict=True)))
+
+    tiled = [extent * larger(count, 0) for extent, count in zip(shape, repeats, strict=True)]
+    return node.compute("tile", tiled, element, node.input(0))
+
+
+def _trilu(node: Node) -> relax.Expr:
+    def element(at: tuple[Any, ...], x: Any, diagonal: Any) -> Any:
+        edge = at[-2] + (diagonal(*[0] * diagonal.ndim) if computed else diagonal)
+        kept = at[-1] >= edge if node.attrs.get("upper", 1) else at[-1] <= edge
+        return tirx.if_then_else(kept, x(*at), tirx.const(0, x.dtype))
+
+    computed = node.input(1) is not None and node.array(1) is None
+    [diagonal] = [node.input(1)] if computed else node.values(1) or [0]
+    return node.compute("trilu", shape_of(node.input(0)), element, node.input(0), diagonal)
+
+
+def _pad(node: Node) -> relax.Expr:
+    """TVM emits TIR."""
+    x, mode = node.input(0), node.text("mode", "constant")
+    shape = shape_of(x)
+    pads = np.zeros((2, len(shape)), object)
+    given = np.array(node.attrs.get("pads") or node.values(1), object)
+    pads[:, node.values(3) or slice(None)] = given.reshape(2, -1)
+    for axis, (before, after) in enumerate(pads.T):
+        x = cut(node, x, axis, larger(-before, 0), shape[axis] - larger(-after, 0))
+        pads[:, axis] = larger(before, 0), larger(after, 0)
+    if all(pad == 0 for pad in pads.flat):
+        return x
+    if mode != "constant" or (is_fixed(pads.flat) and (node.input(2) is None or node.array(2) is not None)):
+        [value] = (mode == "constant" and node.values(2)) or [node.attrs.get("value", 0)]
+        return op.nn.pad(x, [int(pad) for pad in pads.T.flat], PAD_MODES[mode], float(value))
+
+    def element(at: tuple[Any, ...], x: Any, befores: list[Any], value: Any) -> Any:
+        moved = [i - before for i, before in zip(at, befores, strict=True)]
+        inside = [tirx.all(moved[n] >= 0, moved[n] < x.shape[n]) for n in padded]
+        return tirx.if_then_else(tirx.all(*inside), x(*moved), value(*[0] * value.ndim))
+
+    padded = [axis for axis, pair in enumerate(pads.T.tolist()) if pair != [0, 0]]
+    value = relax.const(0, dtype_of(x)) if node.input(2) is None else node.input(2)
+    extents = [n + before + after for n, (before, after) in zip(shape_of(x), pads.T, strict=True)]
+    return node.compute("pad", extents, element, x, pads[0].tolist(), value)
+
+
+MOVEMENTS: dict[str, Converter] = {
+    "Concat": lambda node: concat(node, node.inputs, node.axis(0)),
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Trilu": _trilu,
+}
