@@ -2,21 +2,14 @@
 
 import numpy as np
 import onnx
-import onnx.parser
 import onnxruntime
 import pytest
 import tvm
-from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import InputError, ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
-
-
-def parse(text, opset=17, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> {text}')
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
+from tests.graph.onnx_texts import parse
 
 
 def check(model, shapes=None, tolerance=1e-5):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 from tvm import relax, tirx
 
 from snaplight.analysis.expressions import flatten
@@ -64,15 +63,13 @@ COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 def fold(node: Node) -> list[relax.Expr] | None:
     """The node's outputs, if they are known at compile time. Raises `Unsettled` if the bounds do not say."""
-    if node.op == "Constant" and "value" in node.attrs:
-        return [constant(numpy_helper.to_array(node.attrs["value"]))]
     if node.op == "Shape":
         return [tensor_of(node, shape_of(node.input(0))[node.attrs.get("start") : node.attrs.get("end")])]
     if node.op == "Size":
         return [tensor_of(node, math.prod(shape_of(node.input(0))))]
     if node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial") or handles_sequences(node):
         return None
-    if all(value is None or is_constant(value) for value in node.inputs):
+    if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
         arrays = node.try_to_evaluate()
         return arrays and list(map(constant, arrays))
     given = [node.array(index) for index, value in enumerate(node.inputs) if value is not None]
@@ -93,23 +90,20 @@ def tensor_of(node: Node, sizes: Any, dtype: str = "int64") -> relax.Expr:
     array = np.array(sizes, object)
     if is_fixed(array.flat):
         return constant(array.astype(dtype))
-    key = (dtype, array.shape, *array.flat)
-    if key not in node.known.tensors:
-        scale = math.lcm(*map(denominator_of, array.flat))
+    scale = math.lcm(*map(denominator_of, array.flat))
 
-        def element(at: tuple[Any, ...], values: list[Any]) -> Any:
-            values = [tirx.const(one, "int64") if isinstance(one, int) else one for one in values]
-            value, position = values[-1], flatten(at, array.shape)
-            for index, other in enumerate(values[:-1]):
-                value = tirx.Select(position == index, other, value)
-            if scale == 1:
-                return value.astype(dtype)
-            return (value.astype("float32") * (1 / scale)).astype(dtype)
+    def element(at: tuple[Any, ...], values: list[Any]) -> Any:
+        values = [tirx.const(one, "int64") if isinstance(one, int) else one for one in values]
+        value, position = values[-1], flatten(at, array.shape)
+        for index, other in enumerate(values[:-1]):
+            value = tirx.Select(position == index, other, value)
+        return (value if scale == 1 else value.astype("float32") * (1 / scale)).astype(dtype)
 
-        scaled = [one * scale if isinstance(one, Size) else int(one * scale) for one in array.flat]
-        node.known.tensors[key] = node.compute("sizes", array.shape, element, scaled)
-        node.known.arrays[node.known.tensors[key]] = array
-    return node.known.tensors[key]
+    scaled = [one * scale if isinstance(one, Size) else int(one * scale) for one in array.flat]
+    key = ("sizes", dtype, array.shape, *array.flat)
+    tensor = node.once(key, lambda: node.compute("sizes", array.shape, element, scaled))
+    node.known.arrays[tensor] = array
+    return tensor
 
 
 def _moved(node: Node) -> list[relax.Expr] | None:

@@ -87,6 +87,12 @@ def _range(node: Node) -> relax.Expr:
     return node.compute("range", [count], lambda at, a, d: (at[0] * d + a).astype(dtype), start, step)
 
 
+def positions(node: Node, first: Any, count: Any) -> relax.Expr:
+    """As a batch of one."""
+    key = ("positions", first, count)
+    return node.once(key, lambda: node.compute("positions", [1, count], lambda at, a: at[1] + a, first))
+
+
 def cut(node: Node, x: relax.Expr, axis: int, start: Any, end: Any, step: int = 1) -> relax.Expr:
     """Of positions that lie within the axis. Backwards, an `end` of -1 includes the first."""
     x = node.emit(x)
@@ -137,7 +143,8 @@ def _split(node: Node) -> relax.Expr:
 
 
 def concat(node: Node, parts: list[relax.Expr], axis: int) -> relax.Expr:
-    shapes = [shape_of(node.emit(part)) for part in parts]
+    parts = list(map(node.emit, parts))
+    shapes = list(map(shape_of, parts))
     if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
         raise ValueError(
             f"the shapes {' and '.join(str(list(one)) for one in shapes)} differ off axis {axis}"

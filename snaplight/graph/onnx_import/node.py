@@ -11,13 +11,16 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
+from snaplight.graph.onnx_import.dtypes import check_dtype
 from snaplight.graph.onnx_import.sizes import Size, Unsettled, from_tir, to_tir
 from snaplight.graph.region import array_of
 
+CONTRIB = "com.microsoft"  # the domain of onnxruntime's own operators
 TVM_CONVERTERS = _get_convert_map()
 
 
 def constant(array: np.ndarray) -> relax.Expr:
+    check_dtype(array.dtype.name)
     # Given the array itself, relax.const would narrow 64-bit types or make one more copy.
     return relax.const(tvm.runtime.tensor(np.asarray(array)))
 
@@ -45,7 +48,7 @@ class Known:
 
     arrays: dict[relax.Expr, np.ndarray] = field(default_factory=dict)  # of numbers and `Size`s
     doubts: dict[relax.Expr, str] = field(default_factory=dict)  # why the others have no such array
-    tensors: dict[tuple[object, ...], relax.Expr] = field(default_factory=dict)  # each is emitted once
+    tensors: dict[tuple[object, ...], relax.Expr] = field(default_factory=dict)  # those of `Node.once`
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,18 @@ class Node:
     def text(self, name: str, default: str) -> str:
         return self.attrs[name].decode() if name in self.attrs else default
 
+    def only_with(self, **usual: Any) -> None:
+        """Refuses other values of these attributes."""
+        for name, value in usual.items():
+            if self.attrs.get(name, value) != value:
+                raise ValueError(f"this value of {name!r} is not supported")
+
+    def only_inputs(self, count: int) -> None:
+        """Refuses the optional inputs after these."""
+        for index, value in enumerate(self.inputs[count:], count):
+            if value is not None:
+                raise ValueError(f"input {index} is not supported")
+
     def with_attrs(self, **attrs: Any) -> "Node":
         return replace(self, attrs=self.attrs | attrs)
 
@@ -95,6 +110,12 @@ class Node:
         """The value with its type, and bound to a variable so that it is computed once."""
         value = self.builder.normalize(value)
         return value if isinstance(value, relax.Var) or is_constant(value) else self.builder.emit(value)
+
+    def once(self, key: tuple[object, ...], make: Callable[[], relax.Expr]) -> relax.Expr:
+        """What `make` gives, shared by all nodes that ask with this key."""
+        if key not in self.known.tensors:
+            self.known.tensors[key] = self.emit(make())
+        return self.known.tensors[key]
 
     def compute(self, name: str, shape: Sequence[Any], element: Callable[..., Any], *operands: Any) -> Any:
         """The tensor whose element at the indices `at` is `element(at, *operands)`.
@@ -116,7 +137,7 @@ class Node:
         return self.builder.emit_te(define, extents, *map(passed, operands), primfunc_name_hint=name)
 
     def convert_with_tvm(self) -> relax.Expr:
-        converter = TVM_CONVERTERS[self.op].get_converter(self.opset)
+        converter = TVM_CONVERTERS[self.op.removeprefix(f"{CONTRIB}.")].get_converter(self.opset)
         attrs = self.attrs | {"tvm_custom": {"name": self.op, "num_outputs": self.outputs}}
         return self.builder.normalize(converter(self.builder, onnx_input(self.inputs), attrs, [{}, {}]))
 

@@ -141,20 +141,6 @@ def _cast_like(node: Node) -> relax.Expr:
     return constant(x.value.numpy().astype(dtype)) if is_constant(x) else op.astype(x, dtype)
 
 
-def _layer_norm(node: Node) -> relax.Expr:
-    """TVM returns zeros for the statistics, and takes the axes from the shape of the scale."""
-    x, scale, bias = (node.input(index) for index in range(3))
-    shape = shape_of(x)
-    axes = list(range(len(shape)))[node.attrs.get("axis", -1) :]
-    if node.outputs == 1 and all(v is None or shape_of(v) == shape[axes[0] :] for v in (scale, bias)):
-        return node.convert_with_tvm()
-    mean = op.mean(x, axes, keepdims=True)
-    epsilon = relax.const(node.attrs.get("epsilon", 1e-5), dtype_of(x))
-    inverse = op.rsqrt(op.add(op.variance(x, axes, keepdims=True), epsilon))
-    y = op.multiply(op.multiply(op.subtract(x, mean), inverse), scale)
-    return relax.Tuple([y if bias is None else op.add(y, bias), mean, inverse])
-
-
 def _lp_norm(node: Node) -> relax.Expr:
     x, axis = node.input(0), node.attrs.get("axis", -1)
     if node.attrs.get("p", 2) == 1:
@@ -175,9 +161,7 @@ def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
     """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
 
     def convert(node: Node) -> relax.Expr:
-        for name, value in usual.items():
-            if node.attrs.get(name, value) != value:
-                raise ValueError(f"this value of {name!r} is not supported")
+        node.only_with(**usual)
         return node.convert_with_tvm()
 
     return convert
@@ -198,7 +182,6 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
     "IsInf": _only_with(detect_negative=1, detect_positive=1),
-    "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
     "LogSoftmax": _softmax,
     "MatMul": lambda node: matmul(node, *node.inputs),

@@ -9,13 +9,9 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import.dimensions import extents_of, variables_of, with_sums_marked
+from snaplight.graph.onnx_import.dtypes import DTYPES
 from snaplight.graph.onnx_import.walk import convert_graph, first_line
 from snaplight.graph.shapes import ANY_RANK, UNNAMED, Bounds, Shape, Shapes, bound_shapes, checked_bounds
-
-INPUT_DTYPES = (  # those that OpenCL C has
-    *("bool", "float16", "float32", "float64"),
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-)
 
 
 def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
@@ -74,7 +70,7 @@ def _describe(value: onnx.ValueInfoProto) -> tuple[Shape, str]:
         raise ModelError(f"input {value.name!r} is not a tensor of numbers")
     known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if known else tensor.elem_type
-    if dtype not in INPUT_DTYPES:
+    if dtype not in DTYPES:
         raise ModelError(f"input {value.name!r} has the element type {dtype}, which is not supported")
     # Some exporters write -1 or 0 for a free dimension.
     shape = tuple(

@@ -9,6 +9,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 import onnx.inliner
 import tvm
@@ -16,30 +17,27 @@ from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import ModelError
+from snaplight.graph.onnx_import.converters import ALL_CONVERTERS
+from snaplight.graph.onnx_import.dtypes import DTYPES, WIDENING, check_dtype, widened
 from snaplight.graph.onnx_import.folding import fold, handles_sequences
-from snaplight.graph.onnx_import.indexing import INDEXING
 from snaplight.graph.onnx_import.integers.converter import IntegerConverter
-from snaplight.graph.onnx_import.integers.forms import CONTRIB, in_qdq_form
-from snaplight.graph.onnx_import.integers.operators import INTEGER_CONVERTERS
-from snaplight.graph.onnx_import.movements import MOVEMENTS, broadcast
+from snaplight.graph.onnx_import.integers.forms import in_qdq_form
+from snaplight.graph.onnx_import.movements import broadcast
 from snaplight.graph.onnx_import.node import (
-    TVM_CONVERTERS,
     Known,
     Node,
     constant,
+    dtype_of,
     is_constant,
     shape_expr,
     shape_of,
 )
-from snaplight.graph.onnx_import.operators import CONVERTERS
 from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
+from snaplight.graph.onnx_import.weights import UNPACKED, dequantized_weight, weights_to_keep
 from snaplight.graph.options import QUANTIZED
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-# The operators of onnxruntime's own domain that TVM converts.
-CONTRIB_OPERATORS = ("BiasGelu", "FastGelu", "Gelu", "SkipLayerNormalization", "EmbedLayerNormalization")
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
-OWN_CONVERTERS = CONVERTERS | INDEXING | MOVEMENTS | INTEGER_CONVERTERS
 
 
 def convert_graph(
@@ -60,7 +58,7 @@ def convert_graph(
         for index, (name, (shape, dtype)) in enumerate(inputs.items())
     }
     builder = relax.BlockBuilder()
-    walk, failure = _Walk(builder, opset, dict(params)), None
+    walk, failure = _Walk(builder, opset, dict(params), weights_to_keep(model.graph)), None
     with in_scope(variables), builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
             try:
@@ -89,18 +87,22 @@ def first_line(error: Exception) -> str:
 
 
 class _Walk:
-    def __init__(self, builder: relax.BlockBuilder, opset: int, values: dict[str, relax.Expr]) -> None:
+    def __init__(
+        self, builder: relax.BlockBuilder, opset: int, values: dict[str, relax.Expr], kept: set[str]
+    ) -> None:
         self.builder = builder
         self.opset = opset
         self.values = values
         self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
+        self.kept = kept  # weights that stay quantised
+        self.narrow: dict[str, np.ndarray] = {}  # constants of types that no kernel has
         self.known = Known()
         self.integers = IntegerConverter(self._outputs)
 
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
         for tensor in graph.initializer:
             with _blame(f"cannot read the weight {tensor.name!r}"):
-                self.values[tensor.name] = constant(numpy_helper.to_array(tensor))
+                self._add_constant(tensor.name, tensor)
         for proto in _live_nodes(graph):
             with _blame(_refusal(proto)):
                 for part in in_qdq_form(proto, lambda name: len(shape_of(self._value(name)))):
@@ -108,22 +110,34 @@ class _Walk:
         with _blame("cannot import the graph's outputs"):
             return [self._value(output.name) for output in graph.output]
 
-    def _value(self, name: str) -> relax.Expr:
+    def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
+        array = numpy_helper.to_array(tensor)
+        if array.dtype.name in DTYPES:
+            self.values[name] = constant(array)
+        else:
+            self.narrow[name] = array
+
+    def _value(self, name: str, reader: str = "") -> relax.Expr:
         if name in self.unconverted:
             raise ModelError(f"{_refusal(self.unconverted[name])}: its output {name!r} is not supported")
+        if name in self.narrow:
+            return constant(widened(self.narrow[name]) if reader in WIDENING else self.narrow[name])
         if name not in self.values:
             raise ValueError(f"nothing computes {name!r}")
         return self.values[name]
 
     def _add(self, proto: onnx.NodeProto) -> None:
-        contrib = proto.domain == CONTRIB and proto.op_type in CONTRIB_OPERATORS
-        if proto.domain not in STANDARD_DOMAINS and not contrib:
-            raise NotImplementedError("the operator is not supported")
-        inputs = [self._value(name) if name else None for name in proto.input]
+        op = _name(proto)
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
         attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
-        node = Node(proto.op_type, inputs, attrs, len(proto.output), self.opset, self.builder, self.known)
-        outputs = self.integers.outputs(node)
+        if op == "Constant" and "value" in attrs:
+            return self._add_constant(proto.output[0], attrs["value"])
+        inputs = [self._value(name, op) if name else None for name in proto.input]
+        if op.endswith("GatherBlockQuantized") and proto.input[0] in self.narrow:
+            attrs[UNPACKED] = 1
+        node = Node(op, inputs, attrs, len(proto.output), self.opset, self.builder, self.known)
+        weight = dequantized_weight(node) if self.kept.intersection(proto.output) else None
+        outputs = self.integers.outputs(node) if weight is None else [weight]
         self.values.update(zip(proto.output, outputs, strict=False))
         self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
 
@@ -147,9 +161,9 @@ class _Walk:
         return value is None or is_constant(value) or value in self.known.arrays or value in self.known.doubts
 
     def _converted(self, node: Node) -> list[relax.Expr]:
-        if node.op not in OWN_CONVERTERS and node.op not in TVM_CONVERTERS:
+        if node.op not in ALL_CONVERTERS:
             raise NotImplementedError("the operator is not supported")
-        result = self._emit(OWN_CONVERTERS.get(node.op, Node.convert_with_tvm)(node), node)
+        result = self._emit(ALL_CONVERTERS[node.op](node), node)
         if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
         return [self._emit(result[index], node) for index in range(min(node.outputs, len(result.ty.fields)))]
@@ -162,6 +176,7 @@ class _Walk:
                 if not all(map(is_fixed, shapes)):
                     broadcast(*shapes)  # Relax gives up on extents that it cannot match. This names them.
                 raise ValueError("the shape of its output depends on the data")
+            check_dtype(dtype_of(value))
             shape_of(value)  # refuses a variable that is not one of the inputs'
         return value if isinstance(value, relax.Tuple) else node.emit(value)
 
@@ -182,9 +197,12 @@ def _identifier(name: str, index: int) -> str:
     return name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else f"_input{index}"
 
 
+def _name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
 def _refusal(node: onnx.NodeProto) -> str:
-    op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    return f"cannot import {op} (node {node.name or ', '.join(node.output)!r})"
+    return f"cannot import {_name(node)} (node {node.name or ', '.join(node.output)!r})"
 
 
 @contextlib.contextmanager

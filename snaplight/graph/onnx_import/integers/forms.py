@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-CONTRIB = "com.microsoft"
+from snaplight.graph.onnx_import.node import CONTRIB
 
 
 class _Expansion:
