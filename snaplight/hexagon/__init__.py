@@ -1,1 +1,1 @@
-"""What Hexagon kernels are made of: layouts, tensors and lowering."""
+"""What Hexagon kernels are made of: instructions, layouts, tensors and lowering."""

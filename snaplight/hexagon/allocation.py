@@ -13,6 +13,7 @@ from snaplight.analysis.expressions import (
     rewrite,
     substitute,
 )
+from snaplight.hexagon.instructions import VECTOR
 from snaplight.targets import HVX_BYTES, HVX_REGISTERS
 
 VTCM = "global.vtcm"
@@ -67,9 +68,7 @@ def _assume_aligned(memory: ir.Var) -> tirx.Stmt:
 
 def _on_stack(buffer: Buffer) -> list[tirx.Stmt]:
     """Works around TVM, which asks the runtime even for accumulators, and aligns the stack to 16 bytes."""
-    vectors = new_buffer(
-        f"{buffer.name}_stack", [-(-bytes_of(buffer) // HVX_BYTES)], f"int32x{HVX_BYTES // 4}", buffer.scope()
-    )
+    vectors = new_buffer(f"{buffer.name}_stack", [-(-bytes_of(buffer) // HVX_BYTES)], VECTOR, buffer.scope())
     kept = tirx.AllocBuffer(vectors, annotations={"disable_lower_builtin": tirx.const(1, "bool")})
     return [kept, tirx.DeclBuffer(buffer, data=vectors.data)]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tvm import ir, tirx
 
 from snaplight.analysis.expressions import cast, dtype_of, is_call, rewrite
+from snaplight.hexagon import instructions as hvx
 from snaplight.targets import HVX_BYTES
 
-_WORDS = f"int32x{HVX_BYTES // 4}"
 _ONLY_IN_LIBM = ("erf", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "log1p", "hypot", "fmod")
 
 
@@ -24,9 +24,7 @@ def keep_vector_copies(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return store
         if store.buffer.scope() == "local" or not _fills_a_vector(value):
             return store
-        moved = tirx.call_llvm_pure_intrin(
-            _WORDS, "llvm.hexagon.V6.vassign.128B", tirx.reinterpret(_WORDS, value)
-        )
+        moved = hvx.call("vassign", tirx.reinterpret(hvx.VECTOR, value))
         return tirx.BufferStore(store.buffer, tirx.reinterpret(dtype_of(value), moved), store.indices)
 
     return func.with_body(rewrite(func.body, tirx.BufferStore, hide))

@@ -10,11 +10,11 @@ from tvm import ir, tirx
 from tvm_ffi import structural_equal
 
 from snaplight.analysis.expressions import Expr, dtype_of, find, is_constant, loads, rewrite
+from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.halves import half_of, word_of
-from snaplight.targets import HVX_BYTES
 
-LANES = HVX_BYTES // 4
-_SUMS, _BITS = f"float32x{LANES}", f"int32x{LANES}"
+LANES = hvx.WORDS
+_SUMS = f"float32x{LANES}"
 
 
 def use_qfloat(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -39,14 +39,14 @@ def use_qfloat(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _accumulate(store: tirx.BufferStore, words: Expr, first: Expr, second: Expr) -> tirx.Stmt:
     """The multiply gives a vector for each half of the words. Both go to one sum, so their order is moot."""
     splat = tirx.Broadcast(word_of(first, second), LANES)
-    pair = _hvx("vmpy.qf32.hf", _bits(words), _bits(splat), dtype=f"int32x{2 * LANES}")
-    products = _hvx("vadd.qf32", _hvx("lo", pair), _hvx("hi", pair))
-    total = _hvx("vadd.qf32", _bits(tirx.BufferLoad(store.buffer, store.indices)), products)
+    pair = hvx.call("vmpy.qf32.hf", _bits(words), _bits(splat), dtype=hvx.PAIR)
+    products = hvx.call("vadd.qf32", *hvx.halves(pair))
+    total = hvx.call("vadd.qf32", _bits(tirx.BufferLoad(store.buffer, store.indices)), products)
     return tirx.BufferStore(store.buffer, tirx.reinterpret(_SUMS, total), store.indices)
 
 
 def _to_ieee(sums: Expr) -> Expr:
-    return tirx.reinterpret(_SUMS, _hvx("vconv.sf.qf32", _bits(sums)))
+    return tirx.reinterpret(_SUMS, hvx.call("vconv.sf.qf32", _bits(sums)))
 
 
 def _operands(store: tirx.BufferStore) -> tuple[Expr, Expr, Expr] | None:
@@ -84,8 +84,4 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _bits(vector: Expr) -> Expr:
-    return tirx.reinterpret(_BITS, vector)
-
-
-def _hvx(name: str, *operands: Expr, dtype: str = _BITS) -> Expr:
-    return tirx.call_llvm_pure_intrin(dtype, f"llvm.hexagon.V6.{name}.128B", *operands)
+    return tirx.reinterpret(hvx.VECTOR, vector)

@@ -9,7 +9,7 @@ from tvm import relax, te, tirx, topi
 from tvm.s_tir import dlight as dl
 
 import snaplight as sl
-from snaplight.hexagon import qfloat
+from snaplight.hexagon import instructions
 from snaplight.hexagon.halves import half_of
 from snaplight.schedule_rules.base import decide
 from snaplight.schedule_rules.hexagon.float_product import FloatProduct
@@ -42,9 +42,11 @@ def test_matmuls_are_right_and_sum_in_qfloat_registers(shape, chip):
 
 def test_the_qfloat_lowering_pairs_its_operands_rightly(monkeypatch):
     """Runs that lowering on v66, with plain arithmetic in place of each HVX instruction."""
-    used = set()
+    used, real = set(), instructions.call
 
     def plain(name, *operands, dtype=None):
+        if name == "vassign":
+            return real(name, *operands)
         used.add(name)
         if name in ("lo", "hi"):
             return operands[0][name == "hi"]
@@ -53,7 +55,7 @@ def test_the_qfloat_lowering_pairs_its_operands_rightly(monkeypatch):
             return [half_of(a, n).astype("float32x32") * half_of(b, n).astype("float32x32") for n in (0, 1)]
         return functools.reduce(tirx.Add, (tirx.reinterpret("float32x32", one) for one in operands))
 
-    monkeypatch.setattr(qfloat, "_hvx", plain)
+    monkeypatch.setattr(instructions, "call", plain)
     monkeypatch.setattr(Hexagon, "has_float_vectors", True)
     check(*floats.matmul(3, 7, 32), target="hexagon-v66")
     assert used == {"vmpy.qf32.hf", "lo", "hi", "vadd.qf32", "vconv.sf.qf32"}

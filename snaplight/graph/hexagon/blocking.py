@@ -33,7 +33,7 @@ from snaplight.graph.hexagon.weights import constant_factor, product_of, with_pa
 from snaplight.graph.layouts import Layout
 from snaplight.graph.packing import PackedKernel
 from snaplight.graph.region import Region, readers_of
-from snaplight.schedule_rules.hexagon.hvx.instructions import WORDS
+from snaplight.hexagon.instructions import WORDS
 
 CHANNELS = 1  # the axis of an activation that is blocked, if it has positions after it
 MOST_IDLE_LANES = 0.1  # as a share of the pixels

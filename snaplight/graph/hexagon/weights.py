@@ -25,9 +25,7 @@ from snaplight.analysis.reductions import FusedReduction
 from snaplight.analysis.stages import Axis, Declined, Stage, vars_of
 from snaplight.analysis.windows import IntegerProduct, Operand, match_integer_product, split_bias
 from snaplight.graph.region import Region
-from snaplight.schedule_rules.hexagon.hvx.operands import Operands
-from snaplight.schedule_rules.hexagon.hvx.program import Program
-from snaplight.schedule_rules.hexagon.integer_plan import plan_product
+from snaplight.schedule_rules.hexagon.integer_plan import layouts_of, plan_product
 
 
 def product_of(reduction: Stage | None, result: Stage) -> IntegerProduct | None:
@@ -99,8 +97,8 @@ def _layout(product: IntegerProduct, weight: Operand, region: Region) -> tuple[l
     """The order of the weights' axes, and whether the plan reads them as vectors."""
     if not product.channels and not product.own(weight):
         return _axes_of(weight, product), False
-    plan = plan_product(product, [weight.access.buffer])[0]
-    operands = Operands(Program(), product, plan.in_vectors, {})
+    layouts = layouts_of(product)
+    operands = layouts[plan_product(layouts, [weight.access.buffer])[0].in_vectors]
     blocks, part = product.channels[:-1], product.channels[-1:]
     steps = [*operands.taps, *blocks]
     if operands.vector is weight:

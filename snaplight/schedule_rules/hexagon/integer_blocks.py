@@ -31,12 +31,12 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import Declined, Stage, extents_of, vars_of
 from snaplight.analysis.windows import BYTES
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS
 from snaplight.hexagon.layouts import ACTIVATIONS_8BIT, BLOCK_BYTES, every_index, row_major
 from snaplight.hexagon.pointers import byte_at, word_at
 from snaplight.schedule_rules.base import Plan
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension, fill_bytes
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 
 LAYOUT = ACTIVATIONS_8BIT

@@ -14,11 +14,11 @@ from snaplight.analysis.reductions import FusedReduction, match_reduction
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage
 from snaplight.analysis.strides import Access, linear_pieces
 from snaplight.analysis.windows import BYTES, with_linear_indices
+from snaplight.hexagon.instructions import WORD_BYTES
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.hvx.copies import Copy, fill_bytes
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Epilogue
 from snaplight.schedule_rules.hexagon.hvx.folds import Folding
-from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES
 from snaplight.schedule_rules.hexagon.hvx.maps import Map
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 

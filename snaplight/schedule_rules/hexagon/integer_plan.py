@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from snaplight.analysis.expressions import Buffer, dtype_of
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.windows import BYTES, IntegerProduct
-from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES, WORDS
+from snaplight.hexagon.instructions import WORD_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.operands import Operands
 from snaplight.schedule_rules.hexagon.hvx.panels import plan_panels
 from snaplight.schedule_rules.hexagon.hvx.program import Program
@@ -42,23 +42,26 @@ class ProductPlan:
         return f"{self.rows} rows x {self.vectors * WORDS} lanes, vectors in {self.staging}"
 
 
-def plan_product(product: IntegerProduct, constants: Collection[Buffer] = ()) -> list[ProductPlan]:
+def layouts_of(product: IntegerProduct) -> list[Operands]:
+    """With each factor in vectors, by a plan's `in_vectors`. They are for pricing, and emit nothing."""
+    return [Operands(Program(), product, in_vectors, {}) for in_vectors in (0, 1)]
+
+
+def plan_product(layouts: Sequence[Operands], constants: Collection[Buffer] = ()) -> list[ProductPlan]:
     """`constants` will be laid out at compile time, so that copying them is free."""
     plans = []
-    for in_vectors in (0, 1):
-        operands = Operands(Program(), product, in_vectors, {})
+    for in_vectors, operands in enumerate(layouts):
         copies = [copy for copy in operands.copies + operands.unpacking if copy.source not in constants]
         fixed = sum(copy.packets for copy in copies) + _sum_packets(operands, constants)
         for vectors, rows in _tiles(operands):
-            packets = (fixed + _packets(operands, vectors, rows)) * volume(product.shared)
+            packets = (fixed + _packets(operands, vectors, rows)) * volume(operands.product.shared)
             plans.append(ProductPlan(in_vectors, vectors, rows, round(packets)))
     return sorted(plans, key=lambda plan: plan.packets)
 
 
-def with_staging(product: IntegerProduct, plans: list[ProductPlan], chip: Hexagon) -> list[ProductPlan]:
-    operands = [Operands(Program(), product, in_vectors, {}) for in_vectors in (0, 1)]
+def with_staging(layouts: Sequence[Operands], plans: list[ProductPlan], chip: Hexagon) -> list[ProductPlan]:
     return [
-        replace(one, staging=plan_panels(operands[one.in_vectors], one.vectors, one.rows, chip))
+        replace(one, staging=plan_panels(layouts[one.in_vectors], one.vectors, one.rows, chip))
         for one in plans
     ]
 

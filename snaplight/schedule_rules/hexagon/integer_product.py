@@ -15,12 +15,12 @@ from snaplight.analysis.reductions import match_reduction
 from snaplight.analysis.stages import Axis, Declined, Fold, vars_of, volume
 from snaplight.analysis.strides import Access, Offset, Point
 from snaplight.analysis.windows import IntegerProduct, match_integer_product
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import WORD_BYTES, WORDS, Vector
 from snaplight.records import Data
 from snaplight.schedule_rules.hexagon.base import HexagonRule
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Parts, TileLanes, output_accesses
 from snaplight.schedule_rules.hexagon.hvx.folds import Folding
-from snaplight.schedule_rules.hexagon.hvx.instructions import WORD_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.maps import Map, value_at
 from snaplight.schedule_rules.hexagon.hvx.operands import Operands
 from snaplight.schedule_rules.hexagon.hvx.panels import staged_panels
@@ -29,6 +29,7 @@ from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.integer_plan import (
     PRODUCTS_A_PACKET,
     ProductPlan,
+    layouts_of,
     plan_product,
     tiled_row,
     with_staging,
@@ -53,7 +54,8 @@ class Product(HexagonRule[IntegerProduct, ProductPlan]):
         return product
 
     def plan(self, matched: IntegerProduct, target: Target) -> Sequence[ProductPlan]:
-        return with_staging(matched, plan_product(matched), hexagon_of(target))
+        layouts = layouts_of(matched)
+        return with_staging(layouts, plan_product(layouts), hexagon_of(target))
 
     def problem(self, func: tirx.PrimFunc, matched: IntegerProduct) -> Data:
         """In the terms of the layer, so that records outlast a change in how tensors are laid out."""

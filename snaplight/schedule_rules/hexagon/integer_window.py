@@ -16,11 +16,11 @@ from snaplight.analysis.reductions import match_reduction
 from snaplight.analysis.stages import Axis, Declined, vars_of, volume
 from snaplight.analysis.strides import Access, Point, dense
 from snaplight.analysis.windows import IntegerWindow, match_integer_window
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.base import HexagonRule
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
 from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension, fill_bytes, zipped
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Epilogue, Parts, TileLanes, output_accesses
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.maps import value_at
 from snaplight.schedule_rules.hexagon.hvx.planes import Planes, padding_byte, slides_of
 from snaplight.schedule_rules.hexagon.hvx.program import Program

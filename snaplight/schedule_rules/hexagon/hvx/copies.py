@@ -14,8 +14,8 @@ from tvm import tirx
 from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, index, shape_of
 from snaplight.analysis.stages import Axis
 from snaplight.analysis.strides import Access, Offset
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, Vector
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import VECTOR_BYTES, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program, item_bytes
 
 LEAST_RUN = 8  # bytes; fewer move faster through scalar registers

@@ -19,9 +19,9 @@ from snaplight.analysis.reductions import FusedReduction
 from snaplight.analysis.stages import Axis, Declined, vars_of
 from snaplight.analysis.strides import Access
 from snaplight.analysis.windows import BYTES, split_bias
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import Vector
 from snaplight.schedule_rules.hexagon.hvx.expressions import Lanes
-from snaplight.schedule_rules.hexagon.hvx.instructions import Vector
 from snaplight.schedule_rules.hexagon.hvx.maps import Map
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 

@@ -21,8 +21,8 @@ from snaplight.analysis.expressions import (
 )
 from snaplight.analysis.stages import Declined
 from snaplight.analysis.windows import BYTES
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, Vector
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.hvx.quantizing import Rounding
 

@@ -12,10 +12,10 @@ from snaplight.analysis.expressions import dtype_of
 from snaplight.analysis.stages import Axis, Declined, Fold, volume
 from snaplight.analysis.strides import Access, Offset, run_of
 from snaplight.analysis.windows import BYTES
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.copies import LEAST_RUN, dealt
 from snaplight.schedule_rules.hexagon.hvx.expressions import widened
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program, item_bytes
 
 ROWS = 8  # results that share the steps which fold a vector's lanes together

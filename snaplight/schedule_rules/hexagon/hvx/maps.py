@@ -12,9 +12,9 @@ from snaplight.analysis.expressions import Expr, dtype_of, loads, substitute, va
 from snaplight.analysis.stages import Axis, Declined, vars_of, volume
 from snaplight.analysis.strides import Access, Offset, Point, run_of
 from snaplight.analysis.windows import BYTES
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.copies import LEAST_RUN
 from snaplight.schedule_rules.hexagon.hvx.expressions import Lanes
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 
 PACKETS_A_VECTOR = 4  # a guess, for choosing whether to use threads

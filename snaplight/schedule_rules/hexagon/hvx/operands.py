@@ -10,9 +10,9 @@ from snaplight.analysis.expressions import Expr, dtype_of, index, is_constant
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.strides import Access, Offset, Point, dense, run_of
 from snaplight.analysis.windows import BYTES, IntegerProduct, Operand
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension, fill_bytes
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Epilogue, output_accesses
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.planes import Planes, padding_byte, slides_of
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 

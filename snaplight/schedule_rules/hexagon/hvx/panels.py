@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from snaplight.analysis.stages import volume
 from snaplight.analysis.strides import Access, Offset, dense
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORDS
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS
 from snaplight.schedule_rules.hexagon.hvx.operands import Operands
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.vtcm import Staging, plan_staging

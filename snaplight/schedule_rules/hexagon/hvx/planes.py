@@ -11,8 +11,8 @@ from snaplight.analysis.expressions import Expr
 from snaplight.analysis.stages import Axis
 from snaplight.analysis.strides import Offset, Point, dense
 from snaplight.analysis.windows import Operand, Slide
+from snaplight.hexagon.instructions import VECTOR_BYTES
 from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES
 
 
 class Planes:

@@ -25,10 +25,10 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.parsing import statements
 from snaplight.analysis.stages import Axis, volume
 from snaplight.analysis.strides import Access, Offset, dense
+from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.allocation import VTCM
+from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.hexagon.stores import store_barrier
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
-from snaplight.schedule_rules.hexagon.hvx.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.schedule_rules.hexagon.vtcm import staged_loop
 from snaplight.targets import Hexagon
 
@@ -39,9 +39,7 @@ LEAST_PARALLEL_WORK = 4000
 class Program:
     """Offsets and counts are in elements of the buffer that they go with."""
 
-    def __init__(
-        self,
-    ) -> None:
+    def __init__(self) -> None:
         self._is_parallel = False
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._scratch: list[Buffer] = []

@@ -8,8 +8,8 @@ from tvm import tirx
 
 from snaplight.analysis.expressions import Expr, dtype_of
 from snaplight.analysis.stages import Declined
-from snaplight.schedule_rules.hexagon.hvx import instructions as hvx
-from snaplight.schedule_rules.hexagon.hvx.instructions import Vector
+from snaplight.hexagon import instructions as hvx
+from snaplight.hexagon.instructions import Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 
 MANTISSA_BITS, EXPONENT_BIAS, INFINITY, SIGN = 23, 127, 0x7F800000, -(2**31)  # of a float32
