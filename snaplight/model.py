@@ -19,7 +19,7 @@ from snaplight.graph.exporting import check_unbounded, library_of
 from snaplight.graph.hosts import export_target
 from snaplight.graph.options import Options
 from snaplight.graph.reports import KernelReport, kernel_reasons, packet_table, plan_report, with_packets
-from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import AnyModel, Source, source_of
 from snaplight.graph.variants import Variant, Variants
 from snaplight.records import AnyRecords
@@ -44,6 +44,7 @@ def compile(
     *,
     shapes: Shapes | None = None,
     bounds: Bounds | None = None,
+    caches: Caches | None = None,
     device: str | None = None,
     records: AnyRecords = None,
     fuse_conversions: bool = True,
@@ -56,6 +57,8 @@ def compile(
     `accumulate="float16"` lets convs and matmuls sum in float16 too.
     `shapes` fixes symbolic input dimensions. `bounds` gives others, by name, a greatest size, and one compile
     serves every size up to it. A dimension with neither makes each run compile for its own inputs.
+    `caches` maps inputs to the outputs that lengthen them. They stay on the device: `run` neither takes nor
+    returns them.
     `records` is a file from `tune`, whose best plans replace the default ones.
     `fuse_conversions=False` gives the outputs' change of layout a launch of its own, to time a layer alone.
     `progress` is called with a step's name, how much of it is done, and its total.
@@ -63,7 +66,8 @@ def compile(
     options = Options.of(dtype, accumulate, fuse_conversions, records)
     files = [Path(one).absolute() for one in (model, records) if isinstance(one, str | os.PathLike)]
     source, target = source_of(model), target_for(target, device)
-    return Model(source, target, options, Variants(source, shapes, bounds, target), device, progress, files)
+    variants = Variants(source, shapes, bounds, caches, target)
+    return Model(source, target, options, variants, device, progress, files)
 
 
 class Model:
@@ -88,7 +92,7 @@ class Model:
         @functools.lru_cache(KEPT_SHAPES)
         def build(variant: Variant) -> tuple[Compiled, Executor]:
             compiled = compile_source(
-                source, dict(variant), target, options, step("Scheduling"), variants.bounds
+                source, dict(variant), target, options, step("Scheduling"), variants.bounds, variants.caches
             )
             # The calls would keep a second copy of the weights.
             return replace(compiled, calls=()), Executor(compiled.plan, hexagon, step("Building"))

@@ -22,14 +22,16 @@ from snaplight.analysis.reads import reads_of
 from snaplight.errors import InputError, ModelError, SnaplightError
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.formulas import formula_of
-from snaplight.graph.interpreting import Interpreter, cast_conditions
+from snaplight.graph.graphs import Graph
+from snaplight.graph.interpreting import Interpreter
 from snaplight.graph.launches import Argument, Call, PlanBuilder
 from snaplight.graph.onnx_import import first_line
 from snaplight.graph.options import Options
-from snaplight.graph.pipeline import rules_for, to_kernels
+from snaplight.graph.pipeline import rules_for
 from snaplight.graph.reports import KernelReport
-from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import PrimFuncSource, Source
+from snaplight.graph.steps import with_step
 from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.replay import Progress
 from snaplight.runtime.sizing import Sizing
@@ -55,23 +57,41 @@ def compile_source(
     options: Options,
     progress: Progress | None,
     bounds: Bounds | None = None,
+    caches: Caches | None = None,
 ) -> Compiled:
-    rules, sizing = rules_for(target, options), Sizing(bounds or {})
+    bounds = bounds or {}
     with reporting_failures():
         if isinstance(source, PrimFuncSource):
-            builder = PlanBuilder(target, rules, False, sizing)
-            plan = _plan_function(builder, source, shapes, sizing.bounds, target, options)
-        else:
-            graph = source.with_shapes(shapes, sizing.bounds)
-            mod = to_kernels(graph, target, options)
-            builder = PlanBuilder(target, rules, not is_hexagon(target) and _can_be_flat(mod, target), sizing)
-            for condition in cast_conditions(graph["main"]):
-                builder.require(condition)
-            main = Interpreter(builder, mod, ())
-            outputs = main.outputs(progress)
-            names = source.outputs or [f"output{n}" for n in range(len(outputs))]
-            inputs = list(zip(source.inputs, main.inputs.values(), strict=True))
-            plan = builder.finish(inputs, list(zip(names, outputs, strict=True)))
+            builder = PlanBuilder(target, rules_for(target, options), False, Sizing(bounds))
+            plan = _plan_function(builder, source, shapes, bounds, target, options)
+            return Compiled(plan, tuple(builder.reports), tuple(builder.calls))
+        graphs = [Graph.of(source, shapes, bounds, caches or {}, target, options)]
+        if isinstance(added := graphs[0].sizing.added, str):
+            # Tiles that suit many positions would waste most of their work on one.
+            one = {name: [1 if dim == added else dim for dim in shape] for name, shape in shapes.items()}
+            others = {size: bound for size, bound in bounds.items() if size != added}
+            graphs.append(Graph.of(source, one, others, caches or {}, target, options))
+        flat = not is_hexagon(target) and all(_can_be_flat(graph.mod, target) for graph in graphs)
+        whole, *steps = (_plan_graph(graph, flat, target, options, progress) for graph in graphs)
+    if not steps:
+        return whole
+    (step,) = steps
+    return Compiled(with_step(whole.plan, step.plan), whole.kernels, whole.calls + step.calls, step.kernels)
+
+
+def _plan_graph(
+    graph: Graph, flat: bool, target: Target, options: Options, progress: Progress | None
+) -> Compiled:
+    builder = PlanBuilder(target, rules_for(target, options), flat, graph.sizing)
+    for condition in graph.conditions:
+        builder.require(condition)
+    main = Interpreter(builder, graph.mod, graph.cached)
+    outputs = main.outputs(progress)
+    plan = builder.finish(
+        [(graph.inputs[position], tensor) for position, tensor in main.inputs.items()],
+        list(zip(graph.output_names(len(outputs)), outputs, strict=True)),
+        {graph.inputs[position]: tensor for position, tensor in main.caches.items()},
+    )
     return Compiled(plan, tuple(builder.reports), tuple(builder.calls))
 
 

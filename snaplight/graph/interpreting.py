@@ -27,7 +27,7 @@ class Interpreter:
 
     def __init__(self, builder: PlanBuilder, mod: tvm.IRModule, cached: Collection[int]) -> None:
         self._builder, self._mod, self._main = builder, mod, mod["main"]
-        self._values = _sizes_of(self._main)
+        self._values = sizes_of(self._main)
         self.inputs: dict[int, Tensor] = {}  # by the parameter's position
         self.caches: dict[int, Tensor] = {}
         for position, param in enumerate(self._main.params):
@@ -86,7 +86,7 @@ class Interpreter:
     def _match(self, ty: ir.Type, value: Any) -> None:
         """A cast names the extents that are new, and has each run check the others."""
         real = value.shape if isinstance(value, Tensor) else value
-        for wanted, extent in zip(_extents(ty), real, strict=False):
+        for wanted, extent in zip(extents_of(ty), real, strict=False):
             if isinstance(wanted, ir.Var):
                 self._values.setdefault(wanted, extent)
             if (known := self._evaluate(wanted)) != extent:
@@ -108,19 +108,19 @@ class Interpreter:
 
 def cast_conditions(main: relax.Function) -> Iterator[Extent]:
     """What its casts say of the inputs' sizes. Works around TVM, whose passes drop a cast from `m` to `n`."""
-    sizes = _sizes_of(main)
+    sizes = sizes_of(main)
     for cast in find(main, relax.MatchCast):
-        for wanted, real in zip(_extents(cast.ty), _extents(cast.value.ty), strict=False):
+        for wanted, real in zip(extents_of(cast.ty), extents_of(cast.value.ty), strict=False):
             with contextlib.suppress(NoFormula):
                 if (left := formula_of(real, sizes)) != (right := formula_of(wanted, sizes)):
                     yield combine("==", left, right)
 
 
-def _sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
-    return {one: one.name for param in main.params for one in _extents(param.ty) if isinstance(one, ir.Var)}
+def sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
+    return {one: one.name for param in main.params for one in extents_of(param.ty) if isinstance(one, ir.Var)}
 
 
-def _extents(ty: ir.Type) -> Sequence[ir.Expr]:
+def extents_of(ty: ir.Type) -> Sequence[ir.Expr]:
     """Of a tensor's type or a shape's, if it states them."""
     return getattr(getattr(ty, "shape", ty), "values", None) or ()
 

@@ -9,6 +9,7 @@ from snaplight.runtime.formulas import LARGEST_EXTENT, format_shape
 Shape = tuple[int | str, ...]
 Shapes = Mapping[str, Sequence[int | str]]
 Bounds = Mapping[str, int]
+Caches = Mapping[str, str]  # each input that stays on the device, with the output that is its next value
 
 UNNAMED = "?"  # a symbolic dimension that the model gives no name
 ANY_RANK: Shape = ("...",)  # the shape of an input that declares none
@@ -44,9 +45,7 @@ def named_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds | Non
     known: dict[int | str, int | str] = {}
     for name, shape in given.items():
         if name not in declared:
-            raise InputError(
-                f"the model has no input {name!r}; its inputs are {', '.join(map(repr, declared))}"
-            )
+            raise unknown_input(name, declared)
         _bind(name, declared[name], shape, bounds, known)
     shapes = {
         name: tuple(
@@ -117,6 +116,10 @@ def _bind(
     for dim, extent in pairs:
         if dim != UNNAMED and known.setdefault(dim, extent) != extent:
             raise InputError(f"{refusal}: dimension {dim!r} is already {known[dim]!r}")
+
+
+def unknown_input(name: str, names: Collection[str]) -> InputError:
+    return InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, names))}")
 
 
 def _unfixed(name: str, dims: Shape) -> InputError:

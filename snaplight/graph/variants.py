@@ -6,17 +6,21 @@ from collections.abc import Mapping
 
 from tvm.target import Target
 
+from snaplight.errors import InputError
 from snaplight.graph.shapes import (
     Bounds,
+    Caches,
     Shape,
     Shapes,
     bound_shapes,
     checked_bounds,
     free_dimensions,
     named_shapes,
+    unknown_input,
     with_sizes,
 )
-from snaplight.graph.sources import UPPER_BOUNDS, Source
+from snaplight.graph.sources import UPPER_BOUNDS, PrimFuncSource, Source
+from snaplight.runtime.formulas import format_shape
 from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
 
@@ -24,12 +28,22 @@ Variant = tuple[tuple[str, Shape], ...]  # each input's name and shape, in which
 
 
 class Variants:
-    def __init__(self, source: Source, shapes: Shapes | None, bounds: Bounds | None, target: Target) -> None:
+    def __init__(
+        self,
+        source: Source,
+        shapes: Shapes | None,
+        bounds: Bounds | None,
+        caches: Caches | None,
+        target: Target,
+    ) -> None:
         declared = {name: shape for name, (shape, _) in source.inputs.items()}
         self._declared = named_shapes(declared, shapes or {}, bounds)
         self._limits = _stated_bounds(source, self._declared) | checked_bounds(bounds)
-        if shapes:  # they leave nothing to be fixed by a run
-            bound_shapes(declared, shapes, self._limits)
+        self.caches = _checked_caches(caches, self._declared, self._limits)
+        if self.caches and (is_hexagon(target) or isinstance(source, PrimFuncSource)):
+            raise InputError("caches are for ONNX and Relax models on an Adreno")
+        if shapes or caches:  # they leave nothing to be fixed by a run
+            bound_shapes(declared, shapes or {}, self._limits)
         # Hexagon's rules need fixed shapes, so there the bounds only check the inputs.
         self.bounds: Bounds = {} if is_hexagon(target) else self._limits
         self.is_single = not any(free_dimensions(one, self.bounds) for one in self._declared.values())
@@ -48,6 +62,23 @@ class Variants:
         Sizing(self._limits).read(known)
         given = {name: with_sizes(declared, shape, self.bounds) for name, declared, shape in known}
         return tuple(bound_shapes(self._declared, given, self.bounds).items())
+
+
+def _checked_caches(caches: Caches | None, shapes: Mapping[str, Shape], bounds: Bounds) -> Caches:
+    if not isinstance(caches, Mapping | None):
+        raise InputError(f"caches must be a mapping from input to output, not {type(caches).__name__}")
+    caches = dict(caches or {})
+    for name, output in caches.items():
+        if name not in shapes:
+            raise unknown_input(name, shapes)
+        if sum(dim in bounds for dim in shapes[name]) != 1:
+            raise InputError(
+                f"cache {name!r} has the shape {format_shape(shapes[name])}: "
+                "give its length a bound, and fix its other dimensions"
+            )
+        if list(caches.values()).count(output) > 1:
+            raise InputError(f"output {output!r} is given for two caches")
+    return caches
 
 
 def _stated_bounds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from snaplight.errors import InputError
 from snaplight.graph.compiling import compile_source
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for
-from snaplight.graph.shapes import Bounds, Shapes
+from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import AnyModel, source_of
 from snaplight.graph.variants import Variants
 from snaplight.model import StepProgress
@@ -42,6 +42,7 @@ def tune(
     timeout: float = 60.0,
     shapes: Shapes | None = None,
     bounds: Bounds | None = None,
+    caches: Caches | None = None,
     device: str | None = None,
     measurer: Measurer | Sequence[Measurer] | None = None,
     fuse_conversions: bool = True,
@@ -59,7 +60,7 @@ def tune(
     deadline = time.monotonic() + (seconds or math.inf)
     target, source = target_for(target, device), source_of(model)
     options = Options.of(dtype, accumulate, fuse_conversions)
-    variants = Variants(source, shapes, bounds, target)
+    variants = Variants(source, shapes, bounds, caches, target)
     shapes = dict(variants.largest())
     if measurer is None:
         measurer = measurers_for(target, device, timeout)
@@ -68,7 +69,9 @@ def tune(
     log = Log(records)
 
     scheduling = (lambda done, total: progress("Scheduling", done, total)) if progress else None
-    calls = compile_source(source, shapes, target, options, scheduling, variants.bounds).calls
+    calls = compile_source(
+        source, shapes, target, options, scheduling, variants.bounds, variants.caches
+    ).calls
     kernels = kernels_of(calls, rules_for(target, options), target)
     if not kernels:
         return Tuning(name_of(target), log.path, 0, ())

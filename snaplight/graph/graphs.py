@@ -1,0 +1,90 @@
+"""A model's graph as calls of kernels, with what a launch plan needs to know of its sizes and caches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import tvm
+from tvm import ir, relax
+from tvm.sym import Analyzer
+from tvm.target import Target
+
+from snaplight.errors import InputError, ModelError
+from snaplight.graph.caches import keep_caches
+from snaplight.graph.formulas import NoFormula, formula_of
+from snaplight.graph.interpreting import cast_conditions, extents_of, sizes_of
+from snaplight.graph.options import Options
+from snaplight.graph.pipeline import to_kernels
+from snaplight.graph.shapes import Bounds, Caches, Shapes
+from snaplight.graph.sources import OnnxSource, RelaxSource
+from snaplight.runtime.formulas import Extent
+from snaplight.runtime.sizing import Sizing
+
+
+@dataclass(frozen=True)
+class Graph:
+    mod: tvm.IRModule
+    inputs: Sequence[str]
+    outputs: Sequence[str] | None
+    cached: Mapping[int, int]  # the position of each cache among the inputs, and among the outputs
+    sizing: Sizing
+    conditions: tuple[Extent, ...]
+
+    @classmethod
+    def of(
+        cls,
+        source: OnnxSource | RelaxSource,
+        shapes: Shapes,
+        bounds: Bounds,
+        caches: Caches,
+        target: Target,
+        options: Options,
+    ) -> Graph:
+        mod, inputs, sizing = source.with_shapes(shapes, bounds), list(source.inputs), Sizing(bounds)
+        main, cached = mod["main"], {}
+        if caches:
+            outputs = source.outputs or _numbered(len(_results(main)))
+            cached = {inputs.index(name): _position(output, outputs) for name, output in caches.items()}
+            mod = keep_caches(mod, cached)
+            sizing = Sizing(bounds, *_growth(main, cached))
+        conditions = tuple(cast_conditions(main))
+        return cls(to_kernels(mod, target, options), inputs, source.outputs, cached, sizing, conditions)
+
+    def output_names(self, count: int) -> list[str]:
+        """Of the `count` that are not caches."""
+        names = self.outputs or _numbered(count + len(self.cached))
+        return [name for position, name in enumerate(names) if position not in self.cached.values()]
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"output{number}" for number in range(count)]
+
+
+def _results(main: relax.Function) -> Sequence[ir.Type]:
+    result = main.body.body.ty
+    return result.fields if isinstance(result, ir.TupleType) else [result]
+
+
+def _position(output: str, outputs: Sequence[str]) -> int:
+    if output not in outputs:
+        raise InputError(
+            f"the model has no output {output!r}; its outputs are {', '.join(map(repr, outputs))}"
+        )
+    return outputs.index(output)
+
+
+def _growth(main: relax.Function, cached: Mapping[int, int]) -> tuple[str, Extent]:
+    """The size that is the caches' length, and how much a run adds to it."""
+    found, sizes = set(), sizes_of(main)
+    for before, after in cached.items():
+        pairs = zip(extents_of(main.params[before].ty), extents_of(_results(main)[after]), strict=True)
+        length, longer = next(pair for pair in pairs if pair[0] in sizes)
+        try:
+            found.add((sizes[length], formula_of(Analyzer().simplify(longer - length), sizes)))
+        except NoFormula:
+            raise ModelError(f"a cache grows to {longer}, which does not follow from the inputs") from None
+    if len(found) > 1:
+        ways = " and ".join(sorted(f"{length!r} by {added}" for length, added in found))
+        raise ModelError(f"all caches must have one length and grow alike, but a run lengthens {ways}")
+    return found.pop()
