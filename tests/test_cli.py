@@ -104,6 +104,18 @@ def test_json_is_one_object(cli):
     assert result["check"]["passed"]
 
 
+@pytest.mark.parametrize("target", ["adreno-740", "hexagon-v68"])
+def test_a_bound(cli, target):
+    nodes = [helper.make_node("Concat", ["x", "z"], ["y"], axis=0)]
+    inputs = {"x": ("float32", ["n", 3]), "z": ("float32", ["n + 1", 3])}
+    onnx.save(model_of(nodes, inputs, {"y": "float32"}), "m.onnx")
+    words = "m.onnx", "--bound", "n=5", "--target", target, "--json"
+    for options, rows in [((), 11), (("--shape", "x=2,3"), 5)]:
+        assert strict(cli("run", *words, "--check", *options).out)["outputs"][0]["shape"] == [rows, 3]
+    shape = strict(cli("explain", *words).out)["inputs"][0]["shape"]
+    assert shape == ["n" if target.startswith("adreno") else 5, 3]
+
+
 def test_an_input_fixes_the_shape_and_may_be_another_float(cli):
     np.save("three.npy", np.asfortranarray(np.ones((3, 4, 6, 6), ">f8")))
     out, _ = cli("run", "batched.onnx", "--input", "x=three.npy", "--check")
@@ -241,6 +253,11 @@ def bad_files():
         ("run batched.onnx --shape z=1", "no input 'z'; its inputs are 'x'"),
         ("run batched.onnx --shape x=1,4,6,6 --shape x=2,4,6,6", "--shape is given twice for 'x'"),
         ("run batched.onnx --shape x=2,4,6,6 --input x=x.npy", "--shape says (2, 4, 6, 6)"),
+        ("run batched.onnx --bound batch", "NAME=N"),
+        ("run batched.onnx --bound rows=4", "no input has a symbolic dimension 'rows'; they have 'batch'"),
+        ("run batched.onnx --bound batch=4 --bound batch=5", "--bound is given twice for 'batch'"),
+        ("run batched.onnx --bound batch=4 --shape x=5,4,6,6", "the bound of 'batch' is 4"),
+        ("run batched.onnx --shape x=99999999,4,6,6", "too large for 32-bit indices"),
         ("run conv.onnx --input x.npy", "NAME=FILE.npy"),
         ("run conv.onnx --input x=", "NAME=FILE.npy"),
         ("run conv.onnx --input z=x.npy", "no input 'z'"),

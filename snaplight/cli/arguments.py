@@ -130,7 +130,7 @@ def _named_bound(text: str) -> tuple[str, int]:
 
 
 def _extent(text: str) -> int | str:
-    return text.strip() if text.strip().isidentifier() else _count(text)
+    return text.strip() if text.strip()[:1].isidentifier() else _count(text)
 
 
 def _count(text: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import TypeVar
@@ -11,10 +11,18 @@ from typing import TypeVar
 import numpy as np
 
 from snaplight.errors import InputError
-from snaplight.graph.shapes import Bounds, Shape, bound_shapes, fix_shapes, named_shapes, with_sizes
-from snaplight.runtime.formulas import is_fixed
-from snaplight.runtime.inputs import ordered_inputs
-from snaplight.runtime.plan import Port
+from snaplight.graph.shapes import (
+    Bounds,
+    Shape,
+    UnfixedError,
+    bound_shapes,
+    fix_shapes,
+    named_shapes,
+    with_sizes,
+)
+from snaplight.runtime.formulas import Extent, is_fixed
+from snaplight.runtime.inputs import ordered_inputs, random_array
+from snaplight.runtime.plan import LaunchPlan, Port
 from snaplight.runtime.sizing import Sizing
 
 Value = TypeVar("Value")
@@ -32,29 +40,34 @@ class GivenInputs:
             if self._real.setdefault(name, array.shape) != array.shape:
                 raise InputError(f"input {name!r} has shape {array.shape}, but --shape says {shapes[name]}")
 
-    def shapes(self, declared: dict[str, Shape], bounds: Bounds) -> dict[str, Shape]:
-        """Every input's shape, to compile for."""
-        named = named_shapes(declared, self._naming, bounds)
+    def shapes(self, inputs: Mapping[str, tuple[Shape, str]], bounds: Bounds) -> dict[str, Shape]:
+        """Every input's shape, to compile for. The arrays are checked too, before that long wait."""
+        named = named_shapes({name: shape for name, (shape, _) in inputs.items()}, self._naming, bounds)
         given = {name: with_sizes(named[name], shape, bounds) for name, shape in self._real.items()}
-        named_shapes(named, given, bounds)
-        try:  # the given shapes are sound, so only a missing one can fail now
+        ports = [Port(name, array.shape, inputs[name][1], 0) for name, array in self._arrays.items()]
+        ordered_inputs(ports, self._arrays)
+        try:
             return bound_shapes(named, given, bounds)
-        except InputError as error:
+        except UnfixedError as error:
             raise InputError(f"{error} with --shape or --input, or a bound with --bound") from error
 
-    def fitted(self, ports: Sequence[Port], sizing: Sizing) -> tuple[list[Port], dict[str, np.ndarray]]:
-        """The ports of this run, and the files' arrays. A size that no option gives is at its bound."""
-        known = [
-            (port.name, port.declared, self._real[port.name]) for port in ports if port.name in self._real
-        ]
-        sizes = sizing.largest | sizing.read(known)
-        ports = [port.at(sizes) for port in ports]
+    def sizes(self, shapes: Mapping[str, Sequence[Extent]], sizing: Sizing) -> dict[str, int]:
+        """Those of this run. One that no option gives is at its bound."""
+        return sizing.largest | sizing.read([(name, shapes[name], real) for name, real in self._real.items()])
+
+    def ports(self, plan: LaunchPlan) -> list[Port]:
+        """The plan's inputs, at the sizes of this run."""
+        sizes = self.sizes({port.name: port.declared for port in plan.inputs}, plan.sizing)
+        ports = [port.at(sizes) for port in plan.inputs]
         fix_shapes({port.name: port.shape for port in ports}, self._real)
-        given = [port for port in ports if port.name in self._arrays]
-        # In the model's own dtypes, so that onnxruntime gets the same values.
-        return ports, {
-            port.name: one for port, one in zip(given, ordered_inputs(given, self._arrays), strict=True)
-        }
+        return ports
+
+    def arrays(self, plan: LaunchPlan) -> dict[str, np.ndarray]:
+        """In the model's own dtypes, so that onnxruntime gets the same values."""
+        ports = self.ports(plan)
+        missing = ((seed, port) for seed, port in enumerate(ports) if port.name not in self._arrays)
+        arrays = self._arrays | {port.name: random_array(port, seed) for seed, port in missing}
+        return {port.name: one for port, one in zip(ports, ordered_inputs(ports, arrays), strict=True)}
 
 
 def given_bounds(args: Namespace) -> dict[str, int]:

@@ -15,7 +15,7 @@ from snaplight.cli.progress import Progress
 from snaplight.device_target import target_for, target_name
 from snaplight.errors import InputError
 from snaplight.graph.onnx_import import onnx_inputs, read_onnx
-from snaplight.runtime.plan import Port
+from snaplight.graph.shapes import at_sizes
 from snaplight.runtime.plan_file import is_plan_file
 from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
@@ -30,13 +30,13 @@ class Job:
         self.target = target_for(args.target, device)
         args.target = args.target or target_name(device)  # as the reports show it
         self.proto = read_onnx(args.model)
-        declared, self.bounds = onnx_inputs(self.proto), given_bounds(args)
-        given = GivenInputs(args, declared)
-        self.input_files = given.files
-        self.shapes = given.shapes({name: shape for name, (shape, _) in declared.items()}, self.bounds)
-        ports = [Port(name, (), dtype, 0, self.shapes[name]) for name, (_, dtype) in declared.items()]
-        self.ports, self.arrays = given.fitted(ports, Sizing(self.bounds))
         self.on_hexagon = is_hexagon(self.target)
+        declared, self.bounds = onnx_inputs(self.proto), given_bounds(args)
+        self.given = GivenInputs(args, declared)
+        self.shapes = self.given.shapes(declared, self.bounds)
+        sizes = self.given.sizes(self.shapes, Sizing(self.bounds))
+        if self.on_hexagon:  # which is compiled for one set of sizes
+            self.shapes, self.bounds = at_sizes(self.shapes, sizes), {}
 
     @property
     def output_names(self) -> list[str]:
@@ -45,7 +45,7 @@ class Job:
     def files(self) -> Iterator[str | Path]:
         """Every file that the job reads."""
         yield self._args.model
-        yield from self.input_files.values()
+        yield from self.given.files.values()
         if self._args.records and Path(self._args.records).exists():
             yield self._args.records
         # Loading external data erased its locations from `self.proto`.

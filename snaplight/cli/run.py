@@ -21,7 +21,6 @@ from snaplight.graph.reports import KernelReport, kernel_table
 from snaplight.runtime.checks import check_plan
 from snaplight.runtime.devices import Device
 from snaplight.runtime.hexagon import emulator
-from snaplight.runtime.inputs import random_array
 from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.runners import device_of
 
@@ -67,10 +66,7 @@ def _execute(args: Namespace) -> Outcome:
         model = job.compile(report)
         if device:
             check_plan(model.plan, device)  # before random inputs fill the host's memory
-        inputs = {
-            port.name: job.arrays[port.name] if port.name in job.arrays else random_array(port, seed)
-            for seed, port in enumerate(job.ports)
-        }
+        inputs = job.given.arrays(model.plan)
         outputs = model.run(inputs, args.device)
         microseconds = model.profile(inputs, args.repeat, args.device) if args.repeat else None
     if args.output is not None:
@@ -86,7 +82,7 @@ def _execute(args: Namespace) -> Outcome:
     sizes = model.plan.sizes_of([array.shape for array in inputs.values()])
     kernels = model.kernels if model.plan.route(sizes) is model.plan else model.step_kernels
     return Outcome(
-        model, model.plan.at(sizes), kernels, device, job.input_files, microseconds, comparisons, allowed
+        model, model.plan.at(sizes), kernels, device, job.given.files, microseconds, comparisons, allowed
     )
 
 

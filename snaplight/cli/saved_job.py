@@ -44,14 +44,13 @@ class SavedJob:
             setattr(args, option, value)  # as the reports show it
         if not given_bounds(args).items() <= model.plan.sizing.bounds.items():
             raise InputError(f"--bound cannot change {args.model}, which is already compiled")
-        given = GivenInputs(args, [port.name for port in model.plan.inputs])
-        self.input_files = given.files
-        self.ports, self.arrays = given.fitted(model.plan.inputs, model.plan.sizing)
+        self.given = GivenInputs(args, [port.name for port in model.plan.inputs])
+        self.given.ports(model.plan)  # refuses a wrong shape
         self.on_hexagon = model.hexagon is not None
         self.output_names = [port.name for port in model.plan.outputs]
 
     def files(self) -> list[str]:
-        return [self._args.model, *self.input_files.values()]
+        return [self._args.model, *self.given.files.values()]
 
     def compile(self, progress: Progress) -> SavedModel:
         self._model.executor.progress = functools.partial(progress, "Building")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,9 @@ from tvm.sym import Analyzer
 from tvm.target import Target
 
 from snaplight.errors import InputError, ModelError
-from snaplight.graph.caches import keep_caches
 from snaplight.graph.formulas import NoFormula, formula_of
-from snaplight.graph.interpreting import cast_conditions, extents_of, sizes_of
+from snaplight.graph.inspections import answer_inspections
+from snaplight.graph.interpreting import conditions_of, extents_of, sizes_of
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import to_kernels
 from snaplight.graph.shapes import Bounds, Caches, Shapes
@@ -41,14 +42,15 @@ class Graph:
         target: Target,
         options: Options,
     ) -> Graph:
-        mod, inputs, sizing = source.with_shapes(shapes, bounds), list(source.inputs), Sizing(bounds)
+        mod = answer_inspections(source.with_shapes(shapes, bounds))
+        inputs, sizing = list(source.inputs), Sizing(bounds)
         main, cached = mod["main"], {}
         if caches:
             outputs = source.outputs or _numbered(len(_results(main)))
             cached = {inputs.index(name): _position(output, outputs) for name, output in caches.items()}
-            mod = keep_caches(mod, cached)
+            mod = importlib.import_module("snaplight.graph.caches").keep_caches(mod, cached)
             sizing = Sizing(bounds, *_growth(main, cached))
-        conditions = tuple(cast_conditions(main))
+        conditions = tuple(conditions_of(main))
         return cls(to_kernels(mod, target, options), inputs, source.outputs, cached, sizing, conditions)
 
     def output_names(self, count: int) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm import ir, relax, tirx
+from tvm import ir, relax, te, tirx
 
 from snaplight.analysis.expressions import find, is_call
 from snaplight.errors import ModelError
@@ -20,6 +20,7 @@ from snaplight.runtime.replay import Progress
 
 _VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
 _CACHE = "snaplight.cache"
+_LOWER_BOUNDS = "tir_var_lower_bound"
 
 
 class Interpreter:
@@ -42,7 +43,7 @@ class Interpreter:
                 self._match(binding.ty, value)
             if progress:
                 progress(done, len(bindings))
-        return _leaves(self._evaluate(self._main.body.body))
+        return self._leaves(self._evaluate(self._main.body.body), self._main.body.body.ty)
 
     def _evaluate(self, expr: ir.Expr) -> Any:
         if isinstance(expr, ir.GenericConst) and expr not in self._values:
@@ -83,6 +84,18 @@ class Interpreter:
         self._builder.call(name, self._mod[name], [*arguments, *fresh])
         return tuple(results) if isinstance(expr.ty, ir.TupleType) else results[0]
 
+    def _leaves(self, value: Any, ty: ir.Type) -> list[Tensor]:
+        if isinstance(ty, ir.TupleType):
+            return [leaf for pair in zip(value, ty.fields, strict=True) for leaf in self._leaves(*pair)]
+        if isinstance(ty, ir.PrimType):  # a number leaves as a tensor of no axes
+            number, result = tirx.Var("number", ty), self._builder.tensor((), str(ty.dtype))
+            func = te.create_prim_func([number, te.compute((), lambda: number)])
+            self._builder.call(f"return_{result.dtype}", func, [value, result])
+            return [result]
+        if not isinstance(value, Tensor):
+            raise ModelError("the model returns something other than tensors and numbers")
+        return [value]
+
     def _match(self, ty: ir.Type, value: Any) -> None:
         """A cast names the extents that are new, and has each run check the others."""
         real = value.shape if isinstance(value, Tensor) else value
@@ -106,9 +119,12 @@ class Interpreter:
             return None
 
 
-def cast_conditions(main: relax.Function) -> Iterator[Extent]:
-    """What its casts say of the inputs' sizes. Works around TVM, whose passes drop a cast from `m` to `n`."""
+def conditions_of(main: relax.Function) -> Iterator[Extent]:
+    """What it needs of its inputs' sizes. Call it before TVM's passes, which drop a cast from `m` to `n`."""
     sizes = sizes_of(main)
+    for size, least in main.attrs.get(_LOWER_BOUNDS, {}).items():
+        if size in sizes.values():
+            yield combine("<=", int(least), str(size))
     for cast in find(main, relax.MatchCast):
         for wanted, real in zip(extents_of(cast.ty), extents_of(cast.value.ty), strict=False):
             with contextlib.suppress(NoFormula):
@@ -123,11 +139,3 @@ def sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
 def extents_of(ty: ir.Type) -> Sequence[ir.Expr]:
     """Of a tensor's type or a shape's, if it states them."""
     return getattr(getattr(ty, "shape", ty), "values", None) or ()
-
-
-def _leaves(value: object) -> list[Tensor]:
-    if isinstance(value, tuple) and type(value) is tuple:  # a formula is a named tuple
-        return [leaf for part in value for leaf in _leaves(part)]
-    if not isinstance(value, Tensor):
-        raise ModelError("the model returns something other than tensors")
-    return [value]

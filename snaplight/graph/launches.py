@@ -77,7 +77,8 @@ class PlanBuilder:
         """Has each run check a comparison of its sizes."""
         least, most = self._sizing.span(condition)
         if not most:
-            raise ModelError("the shapes of the model's tensors do not fit one another within the bounds")
+            need = f", which needs {condition}" if condition else ""
+            raise ModelError(f"no sizes of its inputs suit the model{need}")
         if not least:
             self._requirements[condition] = None
 

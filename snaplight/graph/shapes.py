@@ -1,5 +1,6 @@
 """Fixes or bounds the symbolic dimensions of a model's inputs."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
@@ -19,6 +20,10 @@ class Derived(str):
     """A dimension such as `n * 2`, which follows from the others."""
 
 
+class UnfixedError(InputError):
+    """An input has a dimension that is neither fixed nor bounded."""
+
+
 def fix_shapes(declared: dict[str, Shape], given: Shapes) -> dict[str, tuple[int, ...]]:
     """Every input's shape. A named dimension that one input fixes is fixed for the others too."""
     shapes = named_shapes(declared, given)
@@ -34,6 +39,9 @@ def bound_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds) -> d
     for name, shape in shapes.items():
         if free_dimensions(shape, bounds):
             raise _unfixed(name, declared[name])
+        largest = [one if isinstance(one, int) else bounds.get(one, 1) for one in shape]
+        if math.prod(largest) > LARGEST_EXTENT:
+            raise InputError(f"input {name!r} of shape {largest} is too large for 32-bit indices")
     return shapes
 
 
@@ -43,6 +51,7 @@ def named_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds | Non
     if not isinstance(given, Mapping):
         raise InputError(f"shapes must be a mapping from name to shape, not {type(given).__name__}")
     known: dict[int | str, int | str] = {}
+    given = {name: _with_sums_marked(name, shape, bounds) for name, shape in given.items()}
     for name, shape in given.items():
         if name not in declared:
             raise unknown_input(name, declared)
@@ -82,6 +91,14 @@ def with_sizes(declared: Shape, shape: Sequence[int], bounds: Bounds) -> Shape:
     return tuple(dim if dim in bounds or isinstance(dim, Derived) else extent for dim, extent in pairs)
 
 
+def at_sizes(shapes: Shapes, sizes: Mapping[str, int]) -> dict[str, Shape]:
+    """With these values in place of their names."""
+    return {
+        name: tuple(sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in shape)
+        for name, shape in shapes.items()
+    }
+
+
 def checked_bounds(bounds: Bounds | None) -> dict[str, int]:
     if not isinstance(bounds, Mapping | None):
         raise InputError(f"bounds must be a mapping from name to size, not {type(bounds).__name__}")
@@ -93,12 +110,18 @@ def checked_bounds(bounds: Bounds | None) -> dict[str, int]:
     return {size: int(bound) for size, bound in (bounds or {}).items()}
 
 
+def _with_sums_marked(name: str, shape: Sequence[int | str], bounds: Bounds) -> Shape:
+    if not isinstance(shape, Collection) or isinstance(shape, str):
+        raise InputError(f"the shape of input {name!r} must be a sequence of integers, not {shape!r}")
+    return tuple(
+        Derived(one) if isinstance(one, str) and "+" in one and one not in bounds else one for one in shape
+    )
+
+
 def _bind(
     name: str, dims: Shape, shape: Sequence[int | str], bounds: Bounds, known: dict[int | str, int | str]
 ) -> None:
     """Checks a given shape against the declared one, and records its named dimensions in `known`."""
-    if not isinstance(shape, Collection) or isinstance(shape, str):
-        raise InputError(f"the shape of input {name!r} must be a sequence of integers, not {shape!r}")
     refusal = f"input {name!r} cannot have the shape {format_shape(shape)}"
     least = 0 if 0 in dims else 1  # only a tensor that is declared empty may be
     for extent in shape:
@@ -122,5 +145,5 @@ def unknown_input(name: str, names: Collection[str]) -> InputError:
     return InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, names))}")
 
 
-def _unfixed(name: str, dims: Shape) -> InputError:
-    return InputError(f"input {name!r} has the symbolic shape {format_shape(dims)}: give it a fixed shape")
+def _unfixed(name: str, dims: Shape) -> UnfixedError:
+    return UnfixedError(f"input {name!r} has the symbolic shape {format_shape(dims)}: give it a fixed shape")

@@ -39,7 +39,7 @@ class OnnxSource:
         return [output.name for output in self.model.graph.output]
 
     def with_shapes(self, shapes: Shapes, bounds: Bounds) -> tvm.IRModule:
-        return import_onnx(self.model, shapes, *[bounds] if bounds else [])
+        return import_onnx(self.model, shapes, bounds)
 
 
 @dataclass(frozen=True)

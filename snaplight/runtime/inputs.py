@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,9 +48,11 @@ def random_array(port: Port, seed: int) -> np.ndarray:
 
 def _array_of(name: str, value: ArrayLike) -> np.ndarray:
     try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"input {name!r} is not an array: {' '.join(str(error).split())}") from error
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        return np.from_dlpack(cast(Any, value)) if is_foreign else np.asarray(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"input {name!r} is not an array in this machine's memory: {cause}") from error
 
 
 def _conform(port: Port, value: ArrayLike) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from snaplight.errors import DeviceError, InputError
+from snaplight.runtime.dlpack import data_type
 from snaplight.runtime.plan import HexagonKernel, LaunchPlan
 from snaplight.runtime.sharing import Arena, round_up
 from snaplight.targets import Hexagon
@@ -23,11 +24,9 @@ NULL = 0xFFFF_FFFF  # the entry of a pointer table that becomes a null pointer
 
 _JOB = struct.Struct("<5I")  # as in harness.c
 _LAUNCH = struct.Struct("<4I")
-_TENSOR = struct.Struct("<IiiiBBHII4xQ")  # DLTensor
+_TENSOR = struct.Struct("<Iiii4sII4xQ")  # DLTensor
 _ANY = struct.Struct("<i4xQ")  # TVMFFIAny
 _HEXAGON_DEVICE, _TENSOR_POINTER = 16, 7  # kDLHexagon, kTVMFFIDLTensorPtr
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # DLDataTypeCode, by numpy's kind
-_BFLOAT = 4  # kDLBfloat, which has no kind
 
 
 class Image:
@@ -88,17 +87,18 @@ class Image:
             head.extend(record)
             return BASE + len(head) - len(record)
 
-        def tensor(number: int, shape: Sequence[int], dtype: np.dtype) -> bytes:
+        def tensor(number: int, shape: Sequence[int], dtype: str) -> bytes:
             where = BASE + self.offsets.get(number, 0), _HEXAGON_DEVICE, 0
-            element = _BFLOAT if dtype.name == "bfloat16" else _TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1
             extents = add(np.array(shape, "<i8").tobytes())
-            return _ANY.pack(_TENSOR_POINTER, add(_TENSOR.pack(*where, len(shape), *element, extents, 0, 0)))
+            return _ANY.pack(
+                _TENSOR_POINTER, add(_TENSOR.pack(*where, len(shape), data_type(dtype), extents, 0, 0))
+            )
 
         _JOB.pack_into(head, 0, DIRT, chip.threads, chip.vtcm_bytes, len(launches), 0)
         for position, launch in enumerate(launches):
             kernel = cast(HexagonKernel, self._plan.kernels[launch.kernel])
             arguments = [
-                tensor(cast(int, number), shape, np.dtype(dtype))
+                tensor(cast(int, number), shape, dtype)
                 for number, (shape, dtype) in zip(launch.arguments, kernel.params, strict=True)
             ]
             fields = entries[launch.kernel], add(b"".join(arguments)), len(arguments), 0

@@ -19,6 +19,7 @@ from snaplight.errors import DeviceError
 from snaplight.runtime.backend import Built, Handle
 from snaplight.runtime.checks import parameters_of
 from snaplight.runtime.devices import Device
+from snaplight.runtime.dlpack import POINTER_TYPE, data_type
 from snaplight.runtime.memory import region_of
 from snaplight.runtime.plan import Image, Kernel, Launch, Scalar, Triple
 from snaplight.runtime.replay import Progress, reporting
@@ -26,7 +27,6 @@ from snaplight.runtime.rpc.wire import Channel, Code, Type, Value, pointer, size
 
 _OPENCL = 4, 0  # DLPack's device type, and the first such device
 DEVICE = Value(Type.DEVICE, struct.pack("<ii", *_OPENCL))
-_HANDLE = struct.pack("<BBH", 3, 64, 1)  # the DLDataType of a pointer
 _LAUNCH_TAGS = [f"{level}.{axis}".encode() for level in ("blockIdx", "threadIdx") for axis in "xyz"]
 _DELIMITER = "// Function: "  # TVM's runtime drops what comes before it
 # One sample of one launch, with no least time, retries, pauses, cache flush or preparing function.
@@ -45,7 +45,9 @@ class Tensor:
 
     def encode(self) -> bytes:
         layout = f"<Qiii4s{len(self.shape)}qQ"
-        return struct.pack(layout, self.address, *_OPENCL, len(self.shape), _type(self.dtype), *self.shape, 0)
+        return struct.pack(
+            layout, self.address, *_OPENCL, len(self.shape), data_type(self.dtype), *self.shape, 0
+        )
 
 
 @dataclass
@@ -154,13 +156,7 @@ def module_bytes(kernel: Kernel, arguments: Sequence[int | Scalar]) -> bytes:
     source = kernel.source.replace("image2d_t", "image2d_array_t").replace("(coord).xy", "(coord)")
     source = f"{_DELIMITER}{kernel.name}\n{source.replace(_DELIMITER, '// ')}"
     name = sized(kernel.name.encode())
-    types = [_type(one.dtype) if isinstance(one, Scalar) else _HANDLE for one in arguments]
+    types = [data_type(one.dtype) if isinstance(one, Scalar) else POINTER_TYPE for one in arguments]
     no_extras = [bytes(4)] * len(types)
     signature = name + array(types) + array([sized(tag) for tag in _LAUNCH_TAGS]) + array(no_extras)
     return sized(b"cl") + array([name + signature]) + sized(source.encode())
-
-
-def _type(name: str) -> bytes:
-    """A DLDataType."""
-    dtype = np.dtype(name)
-    return struct.pack("<BBH", {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind], 8 * dtype.itemsize, 1)
