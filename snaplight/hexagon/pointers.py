@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from snaplight.analysis.expressions import Expr, find, is_call, load, rewrite, variables
+from snaplight.analysis.expressions import Buffer, Expr, find, is_call, load, loads, rewrite, variables
 from snaplight.targets import HVX_BYTES
 
 _LOAD = "snaplight_load_word"
@@ -22,6 +22,12 @@ def word_at(pointer: Expr, offset: Expr) -> Expr:
 
 def byte_at(pointer: Expr, offset: Expr, dtype: str) -> Expr:
     return (word_at(pointer, offset // 4) >> (offset % 4 * 8).astype("uint32")).astype(dtype)
+
+
+def pointer_tables(func: tirx.PrimFunc) -> list[Buffer]:
+    """The parameters that hold addresses."""
+    tables = {at.source for call in _pointer_loads(func.body) for at in loads(call.args[1])}
+    return [param for param in func.params if param in tables]
 
 
 def lower_pointers(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -5,6 +5,7 @@ from tvm import te, topi
 import snaplight as sl
 from snaplight.hexagon.layouts import ACTIVATIONS_16BIT, BLOCK_BYTES, WeightLayout
 from snaplight.hexagon.operands import TableOperand
+from snaplight.hexagon.pointers import pointer_tables
 from snaplight.hexagon.tensors import RowMajor, Storage
 from tests.hexagon import floats
 
@@ -64,6 +65,12 @@ def test_the_default_schedule_follows_a_table_too():
     )
     with pytest.raises(sl.InputError, match="tables"):
         model.run(operand.inputs(tensor), tables={"x": "elsewhere"})
+
+
+def test_a_functions_tables_are_found():
+    operand = TableOperand("x", scattered(*floats.halves((1, 3, 5, 7)), ACTIVATIONS_16BIT))
+    func = te.create_prim_func([*operand.params, topi.nn.relu(operand.tensor)])
+    assert [one.name for one in pointer_tables(func)] == list(operand.tables)
 
 
 def test_other_tensors_are_refused():
