@@ -1,0 +1,33 @@
+"""A few seeds of what `python -m tests.fuzz` runs at length."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.fuzz.recipes import Recipe, recipe_of
+from tests.fuzz.trials import trial
+from tests.fuzz.workers import Worker
+
+SEEDS = {"adreno": range(23), "hexagon": range(4)}
+DEVICES = ["intel", "pocl", "oclgrind"]
+
+
+def assert_right(outcome, recipe):
+    assert not outcome.is_failure, f"{outcome.cause}\n{recipe}\n{outcome.details}"
+
+
+@pytest.mark.parametrize(("target", "seed"), [(name, seed) for name, own in SEEDS.items() for seed in own])
+def test_a_random_graph(target, seed):
+    recipe = recipe_of(target, seed)
+    assert_right(trial(recipe), recipe)
+
+
+def test_three_implementations_agree_and_oclgrind_is_silent():
+    with Worker(DEVICES) as worker:
+        for seed, kind in enumerate(["vision", "transformer", "transformer", "mixed"]):
+            drawn = recipe_of("adreno", seed, [kind])
+            recipe = replace(drawn, steps=drawn.steps[:2], largest=9, precision=Recipe.precision)
+            assert_right(outcome := worker.trial(recipe), recipe)
+            assert outcome.verdict == "refused" or sum(
+                one.startswith("device ") for one in outcome.hit
+            ) == len(DEVICES)
