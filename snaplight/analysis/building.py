@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 from tvm_ffi import structural_equal
 
-from snaplight.analysis.expressions import Buffer, Expr, index, loads
+from snaplight.analysis.expressions import Buffer, Expr, Var, index, loads, substitute
 from snaplight.analysis.stages import Stage
 
 
@@ -24,10 +24,19 @@ def function_of(
     return func.with_attr({"s_tir": True, "tirx.noalias": True})
 
 
+def specialized(func: tirx.PrimFunc, values: Mapping[Var, Expr]) -> tirx.PrimFunc:
+    """Only `specialize` reaches the variables in buffers' types, and it takes only parameters."""
+    if not values:
+        return func
+    params = list(dict.fromkeys([*func.params, *values]))
+    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).specialize(dict(values))
+
+
 def _nest(name: str, stages: Sequence[Stage]) -> tirx.Stmt:
     first = stages[0]
     axes = first.axes + first.reduce_axes
     own = {axis.var: tirx.Var(f"v_{axis.var.name}", "int32") for axis in axes}
+    body = substitute(tirx.stmt_seq(*map(_store, stages)), own)
     stages = [stage.substituting(own) for stage in stages]
     kinds = [tirx.IterVar.DataPar] * len(first.axes) + [tirx.IterVar.CommReduce] * len(first.reduce_axes)
     starts = [tirx.BufferStore(one.buffer, one.fold.identity, one.indices) for one in stages if one.fold]
@@ -36,7 +45,7 @@ def _nest(name: str, stages: Sequence[Stage]) -> tirx.Stmt:
         _regions((at.source, at.indices) for stage in stages for at in stage.loads),
         _regions((stage.buffer, stage.indices) for stage in stages),
         name,
-        tirx.stmt_seq(*map(_store, stages)),
+        body,
         init=tirx.stmt_seq(*starts) if starts else None,
     )
     loop_vars = [tirx.Var(axis.var.name, "int32") for axis in axes]

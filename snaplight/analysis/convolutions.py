@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 from tvm.sym import Analyzer, detect_linear_equation
@@ -26,8 +26,9 @@ from snaplight.analysis.expressions import (
     used_only_through,
     variables,
 )
-from snaplight.analysis.reductions import LANES, FusedReduction
-from snaplight.analysis.stages import Axis, Declined, extents_of
+from snaplight.analysis.extents import is_symbolic
+from snaplight.analysis.reductions import LANES, FusedReduction, with_lanes
+from snaplight.analysis.stages import Axis, Declined, extents_of, vars_of, volume
 
 TRAINED_WEIGHTS = "snaplight.trained_weights"  # a function attribute: any float16 product is with a weight
 
@@ -68,7 +69,36 @@ class Convolution:
         axes, used = self.reduction.axes, variables(self.weight)
         is_conv = len(axes) == 5 and not any(axes[n].var in used for n in (0, 2, 3))
         is_square = any(at.source in used for at in loads(self.data))
-        return bool(self.reduction.func.attrs.get(TRAINED_WEIGHTS)) or (is_conv and not is_square)
+        is_stated = bool(self.reduction.func.attrs.get(TRAINED_WEIGHTS))
+        return is_stated or self.is_quantized or (is_conv and not is_square)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the weights are decoded from integers as they are read."""
+        return any(not dtype_of(at).startswith("float") for at in loads(self.weight))
+
+    @property
+    def has_weights_in_rows(self) -> bool:
+        """Whether the weights of one output are neighbours in memory, as in a transposed matmul."""
+        ends = variables([at.indices[-1] for at in loads(self.weight) if at.indices])
+        return self.channels[0].var in ends and self.reduction.lane.var not in ends
+
+
+def match_matmul(reduction: FusedReduction) -> Convolution:
+    """A product of matrices in plain buffers, with four columns of its output taken as a texel."""
+    term, summed = reduction.term, set(vars_of(reduction.fold.axes))
+    if reduction.fold.combine is not tirx.Add or not isinstance(term, tirx.Mul):
+        raise Declined("its reduction is not a sum of products")
+    if reduction.lane.extent == LANES:
+        reduction = replace(reduction, axes=(*reduction.axes, Axis.new("lane", 1)))
+    spatial = set(vars_of(axis for axis in reduction.axes if axis.extent > 1))
+    indices = [variables(position) for at in loads(term) for position in at.indices]
+    if any(used & summed and used & spatial for used in indices):
+        raise Declined("a window slides over its input")
+    for axis in reversed(reduction.axes):
+        if axis.extent >= LANES and sum(axis.var in variables(side) for side in (term.a, term.b)) == 1:
+            return match_convolution(with_lanes(reduction, axis))
+    raise Declined(f"neither factor has an axis of its own that is {LANES} long")
 
 
 def match_convolution(reduction: FusedReduction) -> Convolution:
@@ -90,6 +120,8 @@ def match_convolution(reduction: FusedReduction) -> Convolution:
         raise Declined("neither factor varies along the lanes")
 
     summed = [axis for axis in reduction.fold.axes if axis.extent > 1]
+    if is_symbolic(volume(summed)):
+        raise Declined("how many terms it sums is not known until it runs")
     part, summed, (data, weight) = _find_part(summed, lane, [data, weight])
     weighted = variables(weight)
     pixels = [axis for axis in spatial if axis.var not in weighted][-2:]
@@ -151,7 +183,7 @@ def _find_slide(data: Expr, pixel: Axis, summed: list[Axis]) -> Slide:
 
 
 def _blank(data: Expr, pixel: Axis, tap: Axis) -> tuple[int, int]:
-    if not is_call(data, "if_then_else") or not is_constant(data.args[2], 0):
+    if is_symbolic(pixel.extent) or not is_call(data, "if_then_else") or not is_constant(data.args[2], 0):
         return 0, 0
     analyzer, taps = Analyzer(), range(tap.extent)
 
@@ -179,4 +211,6 @@ def _same_when_moved(data: Expr, one: dict[Var, Expr], other: dict[Var, Expr]) -
 
 def _group_slices(data: Expr, slices: Axis) -> int:
     divisors = used_only_through(data, slices.var, tirx.FloorDiv)
+    if divisors and is_symbolic(slices.extent):
+        return 1
     return 1 if divisors is None else math.gcd(slices.extent, *divisors)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
-from snaplight.analysis.expressions import Buffer, Expr, Var, dtype_of
-from snaplight.analysis.stages import Declined, Stage
+from snaplight.analysis.expressions import Buffer, Expr, Var, dimension_of, dtype_of, shape_of
+from snaplight.analysis.extents import is_symbolic
+from snaplight.analysis.stages import Declined, Stage, extents_of
 
-BINARY: dict[type, Callable[..., Any]] = {
+BINARY: dict[object, Callable[..., Any]] = {
     tirx.Add: np.add,
     tirx.Sub: np.subtract,
     tirx.Mul: np.multiply,
@@ -43,6 +44,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def evaluate(stage: Stage, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
     """Raises `Declined` for an operation that has no counterpart here."""
+    if is_symbolic(*(axis.extent for axis in stage.reduce_axes)):
+        raise Declined("how many terms it has is not known until it runs")
+    if not stage.fold and isinstance(at := stage.value, ir.TensorLoad) and _is_transpose(at, stage):
+        order = [dimension_of(at, axis.var) for axis in stage.axes]
+        return np.asarray(arrays[at.source].transpose(order), dtype_of(stage.buffer))
     axes = stage.axes + stage.reduce_axes
     grids = np.indices([axis.extent for axis in axes], np.int32, sparse=True)
     with np.errstate(all="ignore"):
@@ -57,11 +63,17 @@ def evaluate(stage: Stage, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
         return np.asarray(points, dtype_of(stage.buffer))
 
 
+def _is_transpose(at: ir.TensorLoad, stage: Stage) -> bool:
+    extents = extents_of(stage.axes)
+    is_permutation = len(at.indices) == len(extents) and set(at.indices) == extents.keys()
+    return is_permutation and shape_of(at.source) == tuple(extents[position] for position in at.indices)
+
+
 def _evaluate(expr: Expr, grids: Mapping[Var, np.ndarray], arrays: Mapping[Buffer, np.ndarray]) -> Any:
     def of(child: Expr) -> Any:
         return _evaluate(child, grids, arrays)
 
-    if isinstance(expr, ir.Var):
+    if isinstance(expr, ir.Var) and expr in grids:
         return grids[expr]
     if isinstance(expr, tirx.IntImm | tirx.FloatImm):
         return np.array(expr.value, dtype_of(expr))

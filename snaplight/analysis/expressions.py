@@ -11,6 +11,8 @@ from tvm import ir, tirx
 from tvm.sym import Analyzer
 from tvm_ffi import structural_map, structural_walk
 
+from snaplight.analysis.extents import Extent, extent_of, size_range, sizes_in
+
 Node = TypeVar("Node")
 Expr: TypeAlias = ir.Expr
 Var: TypeAlias = ir.Var
@@ -30,7 +32,8 @@ def dtype_of(expr: Expr) -> str:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(extent.value for extent in buffer.shape)
+    """A symbolic dimension is an `Extent`."""
+    return tuple(map(extent_of, buffer.shape))
 
 
 def is_static(buffer: Buffer) -> bool:
@@ -38,7 +41,7 @@ def is_static(buffer: Buffer) -> bool:
 
 
 def bytes_of(buffer: Buffer) -> int:
-    return math.prod(shape_of(buffer)) * buffer.dtype.itemsize
+    return math.prod(map(int, shape_of(buffer))) * buffer.dtype.itemsize
 
 
 def new_buffer(name: str, shape: Sequence[int | Expr], dtype: str, scope: str = "global") -> Buffer:
@@ -46,6 +49,8 @@ def new_buffer(name: str, shape: Sequence[int | Expr], dtype: str, scope: str = 
 
 
 def index(value: int | Expr) -> Expr:
+    if isinstance(value, Extent):
+        return value.length
     return tirx.IntImm("int32", value) if isinstance(value, int) else value
 
 
@@ -109,8 +114,12 @@ def substitute(root: Node, values: Mapping[Var, int | Expr]) -> Node:
 
 def analyzer_for(extents: Mapping[Var, int]) -> Analyzer:
     analyzer = Analyzer()
+    if lengths := [extent.length for extent in extents.values() if isinstance(extent, Extent)]:
+        for size in sizes_in(lengths):
+            analyzer.bind(size, size_range(size))
     for var, extent in extents.items():
-        analyzer.bind(var, ir.Range(tirx.const(0, dtype_of(var)), tirx.const(extent, dtype_of(var))))
+        end = cast(extent.length, dtype_of(var)) if isinstance(extent, Extent) else tirx.const(extent, var.ty)
+        analyzer.bind(var, ir.Range(tirx.const(0, var.ty), end))
     return analyzer
 
 

@@ -21,8 +21,9 @@ from snaplight.analysis.expressions import (
     substitute,
     variables,
 )
+from snaplight.analysis.extents import INT32_MAX, extent_of, is_symbolic
 from snaplight.analysis.stages import Axis, Declined, Fold, Stage, extents_of
-from snaplight.analysis.widths import INT32_MAX, narrow_indices
+from snaplight.analysis.widths import narrow_indices
 
 COMBINERS = (tirx.Add, tirx.Mul, tirx.Min, tirx.Max)
 
@@ -41,21 +42,26 @@ def uses_threads(statement: tirx.Stmt) -> bool:
 
 
 @functools.lru_cache(maxsize=4)  # each rule in a list asks about the same function in turn
-def stages_of(func: tirx.PrimFunc) -> tuple[Stage, ...]:
-    """The function's stages in order. Each buffer is written by one stage, before any stage reads it."""
+def stages_of(func: tirx.PrimFunc, symbolic: bool = False) -> tuple[Stage, ...]:
+    """The function's stages in order. Each buffer is written by one stage, before any stage reads it.
+
+    With `symbolic`, the function may have scalar parameters, and an axis's extent may be an `Extent`.
+    """
     if not isinstance(func.body, s_tir.SBlockRealize) or func.body.block.match_buffers:
         raise Declined("it is not a list of blocks")
     root = func.body.block
     if uses_threads(root):
         raise Declined("it is partly scheduled")
-    if not all(map(tirx.is_buffer_var, func.params)):
+    if not symbolic and not all(map(tirx.is_buffer_var, func.params)):
         raise Declined("it has scalar parameters")
-    buffers = [*func.params, *root.alloc_buffers]
-    if not all(map(is_static, buffers)):
+    buffers = [*filter(tirx.is_buffer_var, func.params), *root.alloc_buffers]
+    if not symbolic and not all(map(is_static, buffers)):
         raise Declined("its shapes are symbolic")
-    if not all(0 < math.prod(shape_of(buffer)) <= INT32_MAX for buffer in buffers):
+    if not all(0 < math.prod(map(int, shape_of(buffer))) <= INT32_MAX for buffer in buffers):
         raise Declined("a tensor is empty, or too large for 32-bit indices")
     stages = tuple(stage for nest in statements(root.body) for stage in _read_nest(nest))
+    if not symbolic and any(is_symbolic(*extents_of(one.axes + one.reduce_axes).values()) for one in stages):
+        raise Declined("a loop's bounds are not constant")
     touched: set[Buffer] = set()
     for stage in stages:
         touched.update(stage.sources)
@@ -66,11 +72,12 @@ def stages_of(func: tirx.PrimFunc) -> tuple[Stage, ...]:
 
 
 def _read_nest(nest: tirx.Stmt) -> list[Stage]:
-    loops = {}
+    loops: dict[Var, int] = {}
     while isinstance(nest, tirx.For):
-        if not (is_constant(nest.min, 0) and isinstance(nest.extent, tirx.IntImm) and nest.step is None):
+        is_ragged = loads(nest.extent) or not variables(nest.extent).isdisjoint(loops)
+        if is_ragged or not is_constant(nest.min, 0) or nest.step is not None:
             raise Declined("a loop's bounds are not constant")
-        loops[nest.loop_var] = nest.extent.value
+        loops[nest.loop_var] = extent_of(nest.extent)
         nest = nest.body
     if not isinstance(nest, s_tir.SBlockRealize) or not is_constant(nest.predicate, 1):
         raise Declined("a loop nest does not end in one block")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from snaplight.analysis.expressions import (
     Buffer,
     Expr,
     Var,
+    all_of,
     bytes_of,
     cast,
     dtype_of,
@@ -19,6 +21,7 @@ from snaplight.analysis.expressions import (
     substitute,
     variables,
 )
+from snaplight.analysis.extents import ceil_div, is_symbolic
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, vars_of, volume
 from snaplight.analysis.widths import widen_floats, widened
@@ -47,45 +50,70 @@ class FusedReduction:
 
     @property
     def dram_bytes(self) -> int:
-        return sum(map(bytes_of, self.func.params))
+        return parameter_bytes(self.func)
 
 
-def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
-    params = set(func.params)
+def parameter_bytes(func: tirx.PrimFunc) -> int:
+    return sum(map(bytes_of, filter(tirx.is_buffer_var, func.params)))
+
+
+def match_reduction(func: tirx.PrimFunc, symbolic: bool = False) -> FusedReduction:
+    stages = list(stages_of(func, symbolic))
+    for number in [n for n, stage in enumerate(stages) if stage.fold][:-1]:
+        if _is_small_filter(stages[number]):
+            stages[number] = _written_out(stages[number])
+    reductions, outputs = reductions_and_outputs(stages, func.params)
+    if len(reductions) != 1:
+        raise Declined("it has several reductions" if reductions else "it has no reduction")
+    return fuse_reduction(func, reductions[0], outputs)
+
+
+def reductions_and_outputs(stages: Sequence[Stage], params: Sequence[Var]) -> tuple[list[Stage], list[Stage]]:
+    """With every other stage inlined into them."""
     inlined: dict[Buffer, Stage] = {}
-    reductions, outputs = [], []
-    stages = stages_of(func)
-    last = max((n for n, stage in enumerate(stages) if stage.fold), default=-1)
-    for number, stage in enumerate(stages):
+    reductions, outputs, results = [], [], set(params)
+    for stage in stages:
         stage = stage.inlining(inlined)
-        if number < last and _is_small_filter(stage):
-            stage = _written_out(stage)
         if len(stage.loads) > MOST_INLINED_LOADS:
             raise Declined("its expressions are too large to inline")
         if stage.fold:
+            if not stage.fills_buffer:
+                raise Declined("its reduction does not fill its buffer in order")
             reductions.append(stage)
         elif stage.fills_buffer:
             inlined[stage.buffer] = stage
-        elif stage.buffer not in params:
+        elif stage.buffer not in results:
             raise Declined("it fills only part of a temporary buffer")
-        if stage.buffer in params:
+        if stage.buffer in results:
             outputs.append(Stage.copy(stage.buffer, stage.buffer) if stage.fold else stage)
-    if len(reductions) != 1:
-        raise Declined("it has several reductions" if reductions else "it has no reduction")
-    (reduction,) = reductions
-    assert reduction.fold
-    if not reduction.fills_buffer:
-        raise Declined("its reduction does not fill its buffer in order")
+    partial = {one.buffer for one in outputs} - {one.buffer for one in reductions}
+    if any(source in partial for stage in reductions + outputs for source in stage.sources):
+        raise Declined("it reads an output that it only partly writes")
+    return reductions, outputs
 
+
+def fuse_reduction(func: tirx.PrimFunc, reduction: Stage, outputs: Sequence[Stage]) -> FusedReduction:
+    assert reduction.fold
     total = tirx.Var("total", widened(dtype_of(reduction.buffer)))
     finished = [_from_total(output, reduction, total) for output in outputs]
-    written = {output.buffer for output in outputs}
-    if any(source in written for stage in (reduction, *finished) for source in stage.sources):
-        raise Declined("it reads an output that it only partly writes")
     axes = reduction.axes
     if not axes or axes[-1].extent != LANES:
         axes = (*axes, Axis.new("lane", 1))
     return FusedReduction(func, axes, reduction.fold, reduction.value, total, tuple(finished))
+
+
+def with_lanes(reduction: FusedReduction, axis: Axis) -> FusedReduction:
+    """A reduction without lanes, restated with `axis` in runs of four. A ragged last run repeats its end."""
+    slices, lane = Axis.new("slice", ceil_div(axis.extent, LANES)), Axis.new("lane", LANES)
+    position, is_ragged = slices.var * LANES + lane.var, axis.extent % LANES
+    axes = (*(slices if one is axis else one for one in reduction.axes[:-1]), lane)
+    term = substitute(
+        reduction.term, {axis.var: tirx.min(position, axis.extent - 1) if is_ragged else position}
+    )
+    outputs = (one.substituting({axis.var: position}, axes) for one in reduction.outputs)
+    exists = position < axis.extent if is_ragged else None
+    guarded = tuple(replace(one, condition=all_of([exists, one.condition])) for one in outputs)
+    return replace(reduction, axes=axes, term=term, outputs=guarded)
 
 
 def _is_small_filter(stage: Stage) -> bool:
@@ -95,7 +123,8 @@ def _is_small_filter(stage: Stage) -> bool:
     lanewise = bool(stage.axes) and all(
         stage.axes[-1].var in variables(one) for one in (stage.value.a, stage.value.b)
     )
-    return lanewise and volume(stage.fold.axes) <= LONGEST_RUN
+    taps = volume(stage.fold.axes)
+    return lanewise and taps <= LONGEST_RUN and not is_symbolic(taps)
 
 
 def _written_out(stage: Stage) -> Stage:

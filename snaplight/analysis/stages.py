@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -51,6 +51,11 @@ def extents_of(axes: Iterable[Axis]) -> dict[Var, int]:
     return {axis.var: axis.extent for axis in axes}
 
 
+def moving(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Those of more than one point."""
+    return tuple(axis for axis in axes if axis.extent != 1)
+
+
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
@@ -60,7 +65,7 @@ class Fold:
     """How a reduction combines its terms."""
 
     axes: tuple[Axis, ...]
-    combine: type  # tirx.Add, Mul, Min or Max
+    combine: Callable[[Expr, Expr], Expr]  # tirx.Add, Mul, Min or Max, in what is parsed
     identity: Expr
 
 

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from snaplight.analysis.evaluation import evaluate
 from snaplight.analysis.expressions import Expr, dtype_of, loads, new_buffer, used_only_through, variables
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import FusedReduction
 from snaplight.analysis.stages import Axis, Declined, Stage, volume
 
@@ -35,6 +36,8 @@ def match_transform(reduction: FusedReduction) -> Transform:
     factor, operand = sorted((term.a, term.b), key=lambda side: len(loads(side)))
     if loads(factor) or reduction.lane.var in variables(factor):
         raise Declined("neither factor is a fixed coefficient")
+    if is_symbolic(volume(reduction.axes), volume(taps)):
+        raise Declined("its shapes are symbolic")
     tile = {axis: _period(axis, factor, operand) for axis in reduction.axes if axis.var in variables(factor)}
     if max(math.prod(tile.values()), volume(taps)) > MOST_TEXELS:
         raise Declined("its tiles do not fit in registers")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from snaplight.analysis.expressions import Buffer, Expr, is_call, load, shape_of
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.stages import Stage, axes_for, vars_of
 from snaplight.graph.groups import Kernel
 from snaplight.graph.movements import offset_from
@@ -60,7 +61,7 @@ def find_concat(stage: Stage) -> Concat | None:
             return None
         found.append((test.a.value, test.b, chosen))
     axis = next((n for n, one in enumerate(stage.axes) if found and one.var.same_as(found[0][1])), None)
-    if stage.fold or axis is None:
+    if stage.fold or axis is None or is_symbolic(stage.shape[axis]):
         return None
     parts, end = {}, 0
     for start, var, at in [(0, stage.axes[axis].var, value), *reversed(found)]:
@@ -100,4 +101,5 @@ def read_in_place(kernels: Sequence[Kernel], placements: Sequence[Stage]) -> Non
         view = {part: Stage.filling(part, placement.axes, load(placement.buffer, placement.indices))}
         for user in users:
             user.reduction = user.reduction and user.reduction.inlining(view)
+            user.inner = [stage.inlining(view) for stage in user.inner]
             user.members = {buffer: stage.inlining(view) for buffer, stage in user.members.items()}

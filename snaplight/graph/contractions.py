@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -17,8 +17,9 @@ from snaplight.analysis.expressions import (
     substitute,
     variables,
 )
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage, extents_of, vars_of
+from snaplight.analysis.stages import Axis, Stage, extents_of, vars_of, volume
 from snaplight.graph.layouts import Layout
 
 
@@ -47,14 +48,14 @@ def is_product_of_loads(value: Expr) -> bool:
     return isinstance(value, tirx.Mul) and all(isinstance(one, ir.TensorLoad) for one in (value.a, value.b))
 
 
-def find_contraction(stage: Stage, constants: Collection[Buffer]) -> Contraction | None:
+def find_contraction(stage: Stage, constants: Container[Buffer]) -> Contraction | None:
     term = stage.value
     is_sum = stage.fold and stage.fold.combine is tirx.Add
     if not (is_sum and is_product_of_loads(term) and dtype_of(term) == "float32"):
         return None
     data, weight = sorted((term.a, term.b), key=lambda at: at.source in constants)
     feature = next((axis for axis in reversed(stage.axes) if _spans(weight, axis)), None)
-    if feature is None:
+    if feature is None or is_symbolic(feature.extent, volume(stage.reduce_axes)):
         return None
     grouped = [n for n, at in enumerate(data.indices) if feature.var in variables(at)]
     for position in grouped or range(len(data.indices)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import tvm
@@ -10,9 +10,10 @@ from tvm import ir, relax, tirx
 from tvm.target import Target
 from tvm_ffi import StructuralKey
 
-from snaplight.analysis.expressions import Buffer, dtype_of, shape_of
+from snaplight.analysis.expressions import Buffer, dtype_of, is_static, shape_of
 from snaplight.analysis.reads import Reads, reads_in
 from snaplight.analysis.stages import vars_of
+from snaplight.graph.caches import CACHE
 from snaplight.graph.merging import DepthwiseMerger
 from snaplight.graph.options import Options
 from snaplight.graph.packing import PackedKernel
@@ -23,6 +24,7 @@ from snaplight.texture.storage import Storage, Tensor, choose_storage
 STORAGE_REASON = "snaplight.storage_reason"  # function attributes, which reports read
 CONVERTS = "snaplight.converts"
 BOUNDARY = Storage(GLOBAL, "it leaves in the model's own layout")
+NOTHING: Mapping = {}
 
 
 class Emitter:
@@ -40,15 +42,22 @@ class Emitter:
         inputs: Mapping[Buffer, ir.Var],
         outputs: Mapping[Buffer, ir.Var],
         constants: Mapping[Buffer, np.ndarray],
+        sizes: Mapping[ir.Var, ir.Expr] = NOTHING,  # what to pass for kernels' scalar parameters
+        caches: Mapping[Buffer, int] = NOTHING,  # the number of the model's input that each stands for
     ) -> list[relax.Binding]:
-        storage = self._choose_storage(kernels) | dict.fromkeys([*inputs, *outputs], BOUNDARY)
+        storage = self._choose_storage(kernels, caches) | dict.fromkeys([*inputs, *outputs], BOUNDARY)
         types = {buffer: self._type(buffer, chosen.scope) for buffer, chosen in storage.items()}
-        values = dict(inputs) | {one: _constant(array, types[one]) for one, array in constants.items()}
+        types |= {buffer: var.ty for buffer, var in outputs.items() if not is_static(buffer)}
+        values = {**inputs, **sizes} | {one: _constant(array, types[one]) for one, array in constants.items()}
         bindings: list[relax.Binding] = []
+        for buffer, number in caches.items():
+            values[buffer] = ir.Var("cache", types[buffer])
+            made = relax.call_pure_packed(CACHE, tirx.const(number, "int64"), ty_args=types[buffer])
+            bindings.append(relax.VarBinding(values[buffer], _normalized(made)))
         for kernel in self._merged(kernels, storage):
             results = [stage.buffer for stage in kernel.outputs]
             # A result that already has a value is a concat that an earlier kernel began.
-            arguments = kernel.sources + [one for one in results if one in values]
+            arguments = kernel.sources + [one for one in results if one in values] + kernel.sizes
             params = list(dict.fromkeys(arguments + results))
             callee = self._function(kernel, params, storage)
             places = [arguments.index(one) if one in arguments else -1 for one in results]
@@ -62,7 +71,9 @@ class Emitter:
                 bindings.append(relax.VarBinding(values[buffer], field))
         return bindings
 
-    def _choose_storage(self, kernels: Sequence[PackedKernel]) -> dict[Buffer, Storage]:
+    def _choose_storage(
+        self, kernels: Sequence[PackedKernel], caches: Collection[Buffer]
+    ) -> dict[Buffer, Storage]:
         tensors = (
             one for kernel in kernels for one in (*kernel.sources, *(out.buffer for out in kernel.outputs))
         )
@@ -74,13 +85,15 @@ class Emitter:
         return kernels
 
     def _type(self, buffer: Buffer, scope: str) -> relax.TensorType:
-        return relax.TensorType(shape_of(buffer), dtype_of(buffer), self._texture_devices.get(scope))
+        return relax.TensorType(
+            list(map(int, shape_of(buffer))), dtype_of(buffer), self._texture_devices.get(scope)
+        )
 
     def _function(
         self, kernel: PackedKernel, params: list[Buffer], storage: Mapping[Buffer, Storage]
     ) -> ir.GlobalVar:
         reason = storage[kernel.outputs[0].buffer].reason
-        func = kernel.function(params, {one: storage[one].scope for one in params})
+        func = kernel.function(params, {one: storage[one].scope for one in params if one in storage})
         key = StructuralKey(func.with_attr(CONVERTS, kernel.kind == "conversion"))
         if key not in self._known:
             name = next(
@@ -102,12 +115,15 @@ class TextureEmitter(Emitter):
         self._limits = Limits.of(target)
         self._merger = DepthwiseMerger(target, options.accumulate)
 
-    def _choose_storage(self, kernels: Sequence[PackedKernel]) -> dict[Buffer, Storage]:
+    def _choose_storage(
+        self, kernels: Sequence[PackedKernel], caches: Collection[Buffer]
+    ) -> dict[Buffer, Storage]:
         reads = {stage.buffer: Reads() for kernel in kernels for stage in kernel.outputs}
         for stage in (stage for kernel in kernels for stage in kernel.stages):
             found = reads_in(stage.value, set(vars_of(stage.axes)), set(vars_of(stage.reduce_axes)))
             for buffer, how in found.items():
                 reads[buffer] = reads.get(buffer, Reads()) | how
+        reads |= dict.fromkeys(caches, Reads())  # other plans share them, and may read them otherwise
         return {
             buffer: choose_storage([Tensor.of(buffer, how)], self._limits) for buffer, how in reads.items()
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +25,7 @@ MOST_GROWTH = 16  # a larger constant may be this many times its sources, or els
 WEIGHT_RANGE = (2.0**-10, 2.0**6)
 
 
-def fold_constants(region: Region) -> None:
+def fold_constants(region: Region, unless: Callable[[Stage, Region], bool] | None = None) -> None:
     constants, kept = region.constants, []
 
     def immediate(at: ir.TensorLoad) -> Expr:
@@ -32,7 +33,12 @@ def fold_constants(region: Region) -> None:
         return tirx.const(array.item(), dtype_of(at)) if array is not None and array.size == 1 else at
 
     for stage in region.stages:
-        if stage.buffer not in region.outputs and all(source in constants for source in stage.sources):
+        is_stored = stage.buffer in region.outputs or stage.buffer in region.caches
+        if (
+            not is_stored
+            and all(one in constants for one in stage.sources)
+            and not (unless and unless(stage, region))
+        ):
             given = sum(constants[source].size for source in stage.sources)
             if volume(stage.axes + stage.reduce_axes) <= max(SMALL, MOST_GROWTH * given):
                 with contextlib.suppress(Declined):

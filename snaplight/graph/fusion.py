@@ -16,7 +16,6 @@ from snaplight.analysis.expressions import (
     Expr,
     analyzer_for,
     dtype_of,
-    find,
     load,
     new_buffer,
     rewrite,
@@ -24,17 +23,23 @@ from snaplight.analysis.expressions import (
     simplify_indices,
     variables,
 )
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import MOST_INLINED_LOADS, Stage, extents_of, vars_of, volume
+from snaplight.analysis.stages import Stage, extents_of, vars_of, volume
 from snaplight.analysis.transforms import MOST_TEXELS
 from snaplight.graph.concats import find_concat, read_in_place
 from snaplight.graph.contractions import Contraction, find_contraction, is_product_of_loads, weight_layout
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
-from snaplight.graph.movements import MOST_CHOICES, is_movement, texel_dimension, transposed_axes
-from snaplight.graph.region import Region, like_buffer, readers_of
+from snaplight.graph.movements import (
+    MOST_CHOICES,
+    gathers_rows,
+    is_movement,
+    texel_dimension,
+    transposed_axes,
+)
+from snaplight.graph.region import Region, is_too_large, like_buffer, readers_of
 
-MOST_NODES = 600  # in one inlined expression
 MOST_MEMBERS = 32  # of a kernel; OpenCL devices allow 64 written images or more
 
 
@@ -63,6 +68,7 @@ class _Fuser:
         self.kernels: list[Kernel] = []
         self.home: dict[Buffer, Kernel] = {}  # the last kernel that writes each buffer
         self.floating: dict[Buffer, Stage] = {}
+        self.inner: list[Stage] = []  # waiting for the kernel that uses them
         self.concats: dict[Buffer, Layout] = {}
         self.fused_placements: list[Stage] = []
         self.conversions: dict[tuple[Buffer, Layout], Buffer] = {}
@@ -75,8 +81,15 @@ class _Fuser:
         return Layout.activation(shape_of(buffer), None)
 
     def add(self, stage: Stage) -> None:
-        if stage.fold:
+        if stage.buffer in self.region.inner:
+            self.inner.append(self._reading_texels(stage))
+        elif stage.fold:
             self._add_reduction(stage)
+        elif self.inner:
+            stage = self._with_floating_inlined(stage)
+            self._start(stage).inner, self.inner = self.inner, []
+        elif stage.buffer in self.region.caches:
+            self._add_append(stage)
         elif not self._add_concat(stage):
             self._add_pointwise(stage)
 
@@ -105,6 +118,14 @@ class _Fuser:
         """An operator's own temporary, such as a softmax's exponentials, is cheaper twice than stored."""
         return 1 if stage.buffer in self.region.declared else 2
 
+    def _add_append(self, stage: Stage) -> None:
+        """A cache's layout depends on nothing else in the model, so that several plans can share it."""
+        last = len(stage.axes) - 1
+        is_packed = last != self.region.caches[stage.buffer].axis and not is_symbolic(stage.shape[last])
+        channels = last if is_packed and dtype_of(stage.buffer) == "float32" else None
+        self.concats[stage.buffer] = Layout.activation(shape_of(stage.buffer), channels)
+        self._add_pointwise(stage)
+
     def _add_concat(self, stage: Stage) -> bool:
         """Have each part written straight to its place, where that takes whole texels."""
         if not (concat := find_concat(stage)):
@@ -118,7 +139,11 @@ class _Fuser:
         is_shuffled = channels == concat.axis and all(
             len(one.axes) > len(stage.axes) and not one.fold for one in self.readers[stage.buffer]
         )
-        if (is_ragged or is_shuffled) and len(stage.sources) <= min(MOST_CHOICES, self.most_arguments - 1):
+        # No kernel makes these parts, as in a rotary embedding's halves, so each would need a launch.
+        is_unmade = self.home.keys().isdisjoint(concat.parts.values())
+        if (is_ragged or is_shuffled or is_unmade) and len(stage.sources) <= min(
+            MOST_CHOICES, self.most_arguments - 1
+        ):
             return False
         self.concats[stage.buffer] = layout = Layout.activation(stage.shape, None if is_ragged else channels)
         for placement in concat.placements(stage.buffer):
@@ -130,30 +155,36 @@ class _Fuser:
         return True
 
     def _add_reduction(self, stage: Stage) -> None:
-        if contraction := find_contraction(stage, self.region.constants):
+        if contraction := None if self.inner else find_contraction(stage, self.region.weights):
             layout = Layout.activation(stage.shape, contraction.feature_axis)
             data = self._texels(contraction.data, contraction.data_axis, contraction.is_pointwise)
             stage = replace(stage, value=data * self._weight(contraction))
         else:
-            wanted = self.region.texel_axes
-            value = rewrite(
-                stage.value,
-                ir.TensorLoad,
-                lambda at: self._texels(at, wanted[at.source]) if at.source in wanted else at,
-            )
-            stage = self._with_floating_inlined(replace(stage, value=value))
-            layout = Layout.activation(stage.shape, self._inherited_channels(stage))
-            if volume(stage.reduce_axes) > MOST_TEXELS:  # a long sum may outgrow float16, and is small
+            stage = self._reading_texels(stage)
+            channels = self.region.texel_axes[stage.buffer] if self.inner else self._inherited_channels(stage)
+            layout, terms = Layout.activation(stage.shape, channels), volume(stage.reduce_axes)
+            if terms > MOST_TEXELS and not self.inner:  # a long sum may outgrow float16, and is small
                 self.region.declared.pop(stage.buffer, None)
         total = replace(stage, buffer=like_buffer(stage.buffer, "sum"))
         kernel = self._start(
             Stage.filling(stage.buffer, stage.axes, load(total.buffer, vars_of(stage.axes))), layout
         )
         kernel.reduction, kernel.contraction = total, contraction
+        kernel.inner, self.inner = self.inner, []
+
+    def _reading_texels(self, stage: Stage) -> Stage:
+        wanted = self.region.texel_axes
+
+        def read(at: ir.TensorLoad) -> Expr:
+            return self._texels(at, wanted[at.source]) if at.source in wanted else at
+
+        return self._with_floating_inlined(replace(stage, value=rewrite(stage.value, ir.TensorLoad, read)))
 
     def _start(self, stage: Stage, layout: Layout | None = None) -> Kernel:
         layout = layout or Layout.activation(stage.shape, self._inherited_channels(stage))
-        kernel = Kernel(len(self.kernels), stage.buffer.name, layout, members={stage.buffer: stage})
+        kernel = Kernel(
+            len(self.kernels), stage.buffer.name, layout, stage.axes, members={stage.buffer: stage}
+        )
         self.kernels.append(kernel)
         self.home[stage.buffer] = kernel
         self.floating.pop(stage.buffer, None)
@@ -229,8 +260,9 @@ class _Fuser:
                     return channels
                 names = variables(at.indices[channels])
                 if axes := [n for n, axis in enumerate(stage.axes) if axis.var in names]:
-                    return axes[-1]
-        return None
+                    return None if is_symbolic(stage.shape[axes[-1]]) else axes[-1]
+        is_texels = stage.axes and not stage.shape[-1] % LANES and dtype_of(stage.buffer) == "float32"
+        return len(stage.axes) - 1 if is_texels and gathers_rows(stage) else None
 
     def _texels(self, at: ir.TensorLoad, axis: int, may_scale: bool = False) -> Expr:
         """`at` as reads of whole texels along `axis`. Moves, and perhaps a scale, are done as it is read."""
@@ -264,7 +296,3 @@ class _Fuser:
             self.region.declared[copy] = self.region.declared.get(buffer, dtype_of(buffer))
             self._start(Stage.copy(buffer, copy).inlining(self.floating), layout)
         return self.conversions[buffer, layout]
-
-
-def is_too_large(stage: Stage) -> bool:
-    return len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES

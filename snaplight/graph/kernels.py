@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,16 +11,26 @@ from collections.abc import Sequence
 import tvm
 from tvm import ir, relax, tirx
 from tvm.target import Target
+from tvm_ffi import StructuralKey
 
+from snaplight.analysis.building import specialized
 from snaplight.analysis.expressions import find, is_call, rewrite
+from snaplight.analysis.extents import extent_of
 from snaplight.analysis.stages import Declined
+from snaplight.graph.attention import fuse_attention
+from snaplight.graph.caches import APPEND, is_packed_call
+from snaplight.graph.decoders import keep_weights_packed, starts_decoding
 from snaplight.graph.emitting import Emitter, TextureEmitter
 from snaplight.graph.folding import fold_constants, fold_scales, share_reductions
 from snaplight.graph.fusion import fuse
+from snaplight.graph.normalizations import fuse_normalizations
 from snaplight.graph.options import Options
 from snaplight.graph.packing import Packer
-from snaplight.graph.precision import widen_sums_of_squares
-from snaplight.graph.region import Operator, Region
+from snaplight.graph.precision import keep_wide
+from snaplight.graph.projections import merge_projections
+from snaplight.graph.region import Cache, Operator, Region
+from snaplight.graph.side_by_side import launch_side_by_side
+from snaplight.graph.sizes import Sizes
 from snaplight.graph.winograd import use_winograd
 from snaplight.schedule_rules.base import needs_schedule
 from snaplight.targets import Limits
@@ -35,9 +46,12 @@ def form_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRM
 class KernelFormer(abc.ABC):
     """Bindings of any other kind stay as they are, and see their tensors in the model's own layout."""
 
+    takes_sizes = False
+    sizes: Sizes  # of the function that is being rewritten
+
     def __init__(self, mod: tvm.IRModule, emitter: Emitter) -> None:
         self.mod, self.emitter = mod, emitter
-        self.operators: dict[ir.GlobalVar, Operator | None] = {}
+        self.operators: dict[tuple[ir.GlobalVar, StructuralKey], Operator | None] = {}
 
     @abc.abstractmethod
     def compile(self, region: Region) -> list[relax.Binding]:
@@ -54,7 +68,7 @@ class KernelFormer(abc.ABC):
         return tvm.IRModule(functions | self.emitter.functions, self.mod.attrs, dict(self.mod.global_infos))
 
     def rewrite(self, func: relax.Function) -> relax.Function:
-        mentions = Counter(find(func, ir.Var))
+        mentions, self.sizes = Counter(find(func, ir.Var)), Sizes(func)
         return rewrite(func, relax.BindingBlock, lambda block: self._block(block, mentions))
 
     def _block(self, block: relax.BindingBlock, mentions: Counter[ir.Var]) -> relax.BindingBlock:
@@ -77,22 +91,32 @@ class KernelFormer(abc.ABC):
         elif isinstance(value, ir.Var) and value in region.values:
             region.values[binding.var] = region.values[value]
         elif is_call(value, "call_tir") and len(value.args) == 2 and (operator := self._operator(value)):
-            region.add_call(binding.var, operator, list(value.args[1].fields))
+            region.add_call(binding.var, operator, _tensors(value))
+        elif self.takes_sizes and is_packed_call(value, APPEND):
+            _, number, axis, length, new = value.args
+            start, *shape = (extent_of(self.sizes.bounded(one)) for one in (length, *new.ty.shape.values))
+            region.add_append(binding.var, Cache(number.value, axis.value, int(start)), start, new, shape)
         else:
             return False
         return True
 
     def _operator(self, call: ir.Call) -> Operator | None:
-        callee, arguments = call.args
-        if callee not in self.operators:
-            func, name = self.mod[callee], re.sub(r"[^A-Za-z0-9_]|^[\d_]+", "", callee.name_hint) or "kernel"
-            try:
-                plain = isinstance(func, tirx.PrimFunc) and needs_schedule(func) and self.accepts(func)
-                name = re.sub(r"(?<=\D)\d+$", "", name)
-                self.operators[callee] = Operator.of(name, func, len(arguments.fields)) if plain else None
-            except Declined:
-                self.operators[callee] = None
-        return self.operators[callee]
+        callee, func = call.args[0], self.mod[call.args[0]]
+        if not isinstance(func, tirx.PrimFunc):
+            return None
+        try:
+            values = self.sizes.of_call(func, call) if self.takes_sizes else {}
+        except Declined:
+            return None
+        key = callee, StructuralKey(list(values.values()))
+        if key not in self.operators:
+            self.operators[key] = None
+            name = re.sub(r"[^A-Za-z0-9_]|^[\d_]+", "", callee.name_hint) or "kernel"
+            if needs_schedule(func) and self.accepts(func):
+                with contextlib.suppress(Declined):
+                    name, func = re.sub(r"(?<=\D)\d+$", "", name), specialized(func, values)
+                    self.operators[key] = Operator.of(name, func, len(_tensors(call)), self.takes_sizes)
+        return self.operators[key]
 
     def _finish(
         self, region: Region, taken: Sequence[relax.Binding], mentions: Counter[ir.Var]
@@ -110,23 +134,40 @@ class KernelFormer(abc.ABC):
         return self.compile(region) + tuples
 
 
+def _tensors(call: ir.Call) -> list[ir.Expr]:
+    return [one for one in call.args[1].fields if not ir.is_prim_expr(one)]
+
+
 class _TextureFormer(KernelFormer):
+    takes_sizes = True
+
     def __init__(self, mod: tvm.IRModule, emitter: Emitter, target: Target, options: Options) -> None:
         super().__init__(mod, emitter)
         self.target, self.options, self.limits = target, options, Limits.of(target)
 
     def compile(self, region: Region) -> list[relax.Binding]:
+        fold_constants(region, unless=starts_decoding)
+        keep_weights_packed(region)
         fold_constants(region)
         region.drop_unused()
         share_reductions(region)
         fold_scales(region)
-        widen_sums_of_squares(region)
+        fuse_attention(region)
+        region.drop_unused()
+        merge_projections(region)
+        keep_wide(region)
+        fuse_normalizations(region)
         use_winograd(region, self.target, self.options)
         region.drop_unused()
 
-        kernels, layouts = fuse(region, self.limits.arguments, self.options.fuse_conversions)
-        packer = Packer(region, layouts, self.options)
-        packed = [packer.pack(kernel) for kernel in kernels]
+        kernels, layouts = fuse(
+            region, self.limits.arguments - len(self.sizes.arguments), self.options.fuse_conversions
+        )
+        packer = Packer(region, layouts, self.options, self.limits.image_side)
+        packed = launch_side_by_side([packer.pack(kernel) for kernel in kernels], self.limits.arguments)
         inputs = {packer.stored(buffer): var for buffer, var in region.inputs.items()}
         outputs = {packer.stored(buffer): var for buffer, var in region.outputs.items()}
-        return self.emitter.emit(packed, inputs, outputs, packer.constants)
+        caches = {
+            packer.stored(buffer): one.number for buffer, one in region.caches.items() if buffer in layouts
+        }
+        return self.emitter.emit(packed, inputs, outputs, packer.constants, self.sizes.arguments, caches)

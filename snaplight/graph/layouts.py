@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from snaplight.analysis.expressions import Expr, all_of, index
+from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.reductions import LANES
 from snaplight.texture.scopes import LEAST_RANK
 
@@ -22,6 +23,7 @@ class Layout:
     shape: tuple[int, ...]
     outer: tuple[int | None, ...]
     blocked: tuple[int, ...] = ()
+    folds: int = 1  # how many entries of the first axis lie side by side, as a second axis
 
     @classmethod
     def activation(cls, shape: tuple[int, ...], channels: int | None) -> Layout:
@@ -54,11 +56,19 @@ class Layout:
 
     @property
     def physical_shape(self) -> tuple[int, ...]:
-        outer = (1 if axis is None else -(-self.shape[axis] // self._block(axis)) for axis in self.outer)
+        outer = [1 if axis is None else ceil_div(self.shape[axis], self._block(axis)) for axis in self.outer]
+        if self.folds > 1:
+            outer[:1] = ceil_div(outer[0], self.folds), self.folds
         return (*outer, *[LANES] * len(self.blocked))
+
+    def within(self, side: int) -> Layout:
+        """For weights that are only read: folded, if they have more rows than an image's side."""
+        return replace(self, folds=ceil_div(self.physical_shape[0], side)) if side else self
 
     def to_physical(self, indices: Sequence[Expr]) -> list[Expr]:
         outer = [index(0) if axis is None else indices[axis] // self._block(axis) for axis in self.outer]
+        if self.folds > 1:
+            outer[:1] = outer[0] // self.folds, outer[0] % self.folds
         return outer + [indices[axis] % LANES for axis in self.blocked]
 
     def to_logical(self, indices: Sequence[Expr]) -> list[Expr]:
@@ -75,6 +85,8 @@ class Layout:
     def pack(self, array: np.ndarray, dtype: str) -> np.ndarray:
         array = array.astype(dtype, copy=False)
         padding = [(0, -extent % self._block(axis)) for axis, extent in enumerate(self.shape)]
+        if self.folds > 1 and (first := self.outer[0]) is not None:
+            padding[first] = 0, -self.shape[first] % (self._block(first) * self.folds)
         if any(after for _, after in padding):
             array = np.pad(array, padding)
         split = [

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from tvm import ir, relax, te, tirx, topi
 from tvm.relax import op
+from tvm.sym import Analyzer
 
-from snaplight.analysis.expressions import flatten, unflatten
+from snaplight.analysis.expressions import flatten, is_call, is_constant, rewrite, unflatten
 from snaplight.analysis.reductions import LANES
+from snaplight.errors import ModelError
 from snaplight.graph.region import static_shape, tensor_dtype
 
 Legalization = Callable[[relax.BlockBuilder, ir.Call], ir.Expr]
@@ -52,7 +55,11 @@ def _conv(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     data_layout, kernel_layout, _ = ("".join(filter(str.isupper, one)) for one in _layouts(call))
     if _layouts(call) != (plain := (data_layout, kernel_layout, data_layout)):
         return _in_layouts(builder, call, plain, _conv)
-    if attrs.groups == 1 or static_shape(data.ty) is None or not (shape := static_shape(weight.ty)):
+    if (
+        attrs.groups == 1
+        or not isinstance(data.ty.shape, relax.ShapeExpr)
+        or not (shape := static_shape(weight.ty))
+    ):
         return _stock(builder, call)
     outputs, inputs = (attrs.kernel_layout.index(name) for name in "OI")
     groups, channels = attrs.groups, attrs.data_layout.index("C")
@@ -197,15 +204,98 @@ def _pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return builder.call_te(compute, call.args[0], primfunc_name_hint="pad")
 
 
+def _reshape(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form goes through one position for all axes. This one keeps apart those that do not mix."""
+    if not all(isinstance(getattr(one.ty, "shape", None), relax.ShapeExpr) for one in (call.args[0], call)):
+        return _stock(builder, call)
+    runs = _equal_runs(list(call.args[0].ty.shape.values), list(call.ty.shape.values))
+    if runs is None:
+        return _stock(builder, call)
+
+    def compute(source: te.Tensor, shape: Sequence[ir.Expr]) -> te.Tensor:
+        def element(*at: ir.Expr) -> ir.Expr:
+            parts = (unflatten(flatten(at[new], shape[new]), list(source.shape)[old]) for old, new in runs)
+            return source[tuple(position for part in parts for position in part)]
+
+        shape = list(shape)
+        return te.compute(shape, lambda *at: element(*at))
+
+    return builder.call_te(compute, call.args[0], list(call.ty.shape.values), primfunc_name_hint="reshape")
+
+
+def _equal_runs(old: list[ir.Expr], new: list[ir.Expr]) -> list[tuple[slice, slice]] | None:
+    """The shortest runs of axes that hold the same elements on both sides."""
+    if not old or not new or any(is_constant(extent, 0) for extent in old):
+        return None
+    analyzer, cuts = Analyzer(), [(0, 0)]
+    for i, j in itertools.product(range(1, len(old)), range(1, len(new))):
+        ours, theirs = old[cuts[-1][0] : i], new[cuts[-1][1] : j]
+        if ours and theirs and analyzer.can_prove_equal(math.prod(ours), math.prod(theirs)):
+            cuts.append((i, j))
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
+
+
+def _attention(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """As plain operators. The stock form has no grouped heads or window, and a softmax of its own."""
+    attrs, dtype = call.attrs, tensor_dtype(call.ty)
+    query, key, value = (builder.emit(op.permute_dims(one, [0, 2, 1, 3])) for one in call.args[:3])
+    (_, heads, _, depth), shared = query.ty.shape.values, key.ty.shape.values[1]
+    if (repeats := int(Analyzer().simplify(heads // shared))) > 1:
+        key, value = (op.repeat(one, repeats, 1) for one in (key, value))
+    scores = op.matmul(query, op.permute_dims(key, [0, 1, 3, 2]))
+    scores = scores * relax.const(int(depth) ** -0.5 if attrs.scale is None else attrs.scale.value, dtype)
+    scores = builder.emit(scores + call.args[3] if len(call.args) > 3 else scores)
+
+    def masked(given: te.Tensor) -> te.Tensor:
+        def element(batch: ir.Expr, head: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+            own = row + (given.shape[3] - given.shape[2] if attrs.causal_mask == "BottomRight" else 0)
+            tests = [column <= own] + ([column > own - attrs.window_size] if attrs.window_size else [])
+            return tirx.if_then_else(
+                tirx.all(*tests), given[batch, head, row, column], tirx.const(-math.inf, dtype)
+            )
+
+        return te.compute(given.shape, element)
+
+    if attrs.causal_mask:
+        scores = builder.emit_te(masked, scores, primfunc_name_hint="causal_mask")
+    elif attrs.window_size:
+        raise ModelError("attention with a window needs a causal mask")
+    return op.permute_dims(builder.emit(op.matmul(op.nn.softmax(scores), value)), [0, 2, 1, 3])
+
+
 def _mean(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form turns any integers into int64, against the operator's own type."""
     mean, dtype = builder.normalize(_stock(builder, call)), tensor_dtype(call.ty)
     return mean if tensor_dtype(mean.ty) == dtype else op.astype(builder.emit(mean), dtype)
 
 
+@ir.transform.module_pass(opt_level=0, name="snaplight.scan_without_lockstep")
+def scan_without_lockstep(mod: ir.IRModule, _context: object) -> ir.IRModule:
+    """Works around TVM, whose sum along a last axis is wrong unless 32 work-items run in lockstep.
+
+    It takes its general scan for an exclusive sum, so an inclusive one becomes that plus the input.
+    """
+
+    def exclusive(call: ir.Call) -> ir.Expr:
+        if not is_call(call, "cumsum") or call.attrs.exclusive:
+            return call
+        (data,), axis, dtype = call.args, call.attrs.axis, tensor_dtype(call.ty)
+        own = op.astype(op.flatten(data) if axis is None else data, dtype)
+        return op.add(op.cumsum(data, axis, dtype, exclusive=True), own)
+
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            mod[name] = rewrite(func, ir.Call, exclusive)
+    return relax.transform.Normalize()(mod)
+
+
 LEGALIZATIONS: dict[str, Legalization] = {
     "relax.mean": _mean,
     "relax.nn.pad": _pad,
+    **dict.fromkeys(("relax.reshape", "relax.flatten", "relax.expand_dims"), _reshape),
+    **dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), _attention),
     **{f"relax.nn.conv{rank}d": _conv for rank in (1, 2, 3)},
     **{f"relax.nn.conv{rank}d_transpose": _transposed_conv for rank in (1, 2, 3)},
     **{f"relax.nn.adaptive_avg_pool{rank}d": _adaptive_average for rank in (1, 2, 3)},

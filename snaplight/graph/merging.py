@@ -42,7 +42,10 @@ class DepthwiseMerger:
         return merged
 
     def _microseconds(self, kernel: PackedKernel, scopes: Mapping[Buffer, str]) -> float:
-        rule, params = Conv(self.accumulate), kernel.sources + [stage.buffer for stage in kernel.outputs]
+        rule, params = (
+            Conv(self.accumulate),
+            kernel.sources + kernel.sizes + [stage.buffer for stage in kernel.outputs],
+        )
         try:
             matched = rule.match(kernel.function(params, scopes))
         except Declined:

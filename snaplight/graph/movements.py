@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from snaplight.analysis.expressions import Expr, dtype_of, is_call, loads, shape_of, variables
+from snaplight.analysis.expressions import (
+    Expr,
+    analyzer_for,
+    dtype_of,
+    is_call,
+    loads,
+    shape_of,
+    substitute,
+    variables,
+)
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage
+from snaplight.analysis.stages import Axis, Stage, extents_of
 
 MOST_CHOICES = 4  # of the load that an element comes from
 
@@ -22,6 +32,14 @@ def is_movement(value: Expr) -> bool:
         return isinstance(expr, tirx.IntImm | tirx.FloatImm)
 
     return only_chooses(value) and len(loads(value)) <= MOST_CHOICES
+
+
+def gathers_rows(stage: Stage) -> bool:
+    """Whether it looks up rows of a table that run along its last axis, as an embedding does."""
+    lookups = [at for at in stage.loads if loads(list(at.indices))]
+    return bool(lookups) and not any(
+        stage.axes[-1].var in variables(loads(list(at.indices))) for at in lookups
+    )
 
 
 def transposed_axes(at: ir.TensorLoad, stage: Stage) -> tuple[Axis, ...] | None:
@@ -53,14 +71,29 @@ def texel_dimension(at: ir.TensorLoad, stage: Stage, axis: int) -> int | None:
     uses = [n for n, position in enumerate(at.indices) if var in variables(position)]
     if extent == 1 and not uses and len(at.indices) == len(stage.axes) and shape_of(at.source)[axis] == 1:
         return axis
-    if (
-        len(uses) != 1
-        or dtype_of(at) != "float32"
-        or (start := offset_from(at.indices[uses[0]], var)) is None
-    ):
+    if dtype_of(at) != "float32" or is_symbolic(*(shape_of(at.source)[n] for n in uses[-1:])):
         return None
+    if len(uses) != 1 or (start := offset_from(at.indices[uses[0]], var)) is None:
+        return _reshaped_dimension(at, stage, axis) if at.same_as(stage.value) else None
     end, available = start + extent, shape_of(at.source)[uses[0]]
     lines_up = (
         start >= 0 and start % LANES == 0 and (end == available or (end < available and end % LANES == 0))
     )
     return uses[0] if lines_up else None
+
+
+def _reshaped_dimension(at: ir.TensorLoad, stage: Stage, axis: int) -> int | None:
+    """For a reshape that keeps texels whole, as one that splits or joins attention's heads does."""
+    own = stage.axes[axis]
+    if own.extent % LANES:
+        return None
+    texel, lane = Axis.new("texel", own.extent // LANES), Axis.new("lane", LANES)
+    analyzer = analyzer_for(extents_of([*stage.axes, texel, lane]))
+    indices = [
+        analyzer.simplify(one) for one in substitute(at.indices, {own.var: texel.var * LANES + lane.var})
+    ]
+    uses = [n for n, position in enumerate(indices) if lane.var in variables(position)]
+    if len(uses) != 1 or is_symbolic(shape_of(at.source)[uses[0]]):
+        return None
+    whole, within = (analyzer.simplify(one) for one in (indices[uses[0]] // LANES, indices[uses[0]] % LANES))
+    return uses[0] if within.same_as(lane.var) and lane.var not in variables(whole) else None

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from tvm import ir, tirx
 from tvm.sym import Analyzer
 
-from snaplight.analysis.building import function_of
+from snaplight.analysis.building import function_of, specialized
 from snaplight.analysis.convolutions import TRAINED_WEIGHTS
 from snaplight.analysis.expressions import (
     COMPARISONS,
@@ -20,7 +20,9 @@ from snaplight.analysis.expressions import (
     Var,
     analyzer_for,
     cast,
+    dimension_of,
     dtype_of,
+    index,
     is_call,
     load,
     loads,
@@ -30,10 +32,11 @@ from snaplight.analysis.expressions import (
     substitute,
     variables,
 )
+from snaplight.analysis.extents import is_symbolic, sizes_in
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, extents_of, vars_of
+from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, extents_of, moving, vars_of
 from snaplight.analysis.widths import FLOAT16_MAX
-from snaplight.graph.contractions import weight_layout
+from snaplight.graph.contractions import Contraction, weight_layout
 from snaplight.graph.groups import Kernel
 from snaplight.graph.layouts import Layout
 from snaplight.graph.options import Options
@@ -49,7 +52,7 @@ class PackedKernel:
     reduction: Stage | None
     outputs: tuple[Stage, ...]
     kind: Kind
-    prologue: tuple[Stage, ...] = ()  # stages of another kernel, whose result is not stored
+    prologue: tuple[Stage, ...] = ()  # whose results are not stored
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -60,32 +63,50 @@ class PackedKernel:
         own = {stage.buffer for stage in self.stages}
         return list(dict.fromkeys(one for stage in self.stages for one in stage.sources if one not in own))
 
+    @functools.cached_property
+    def sizes(self) -> list[Var]:
+        """The scalar parameters that it needs."""
+        axes = [axis for stage in self.stages for axis in stage.axes + stage.reduce_axes]
+        tensors = [*self.sources, *(stage.buffer for stage in self.outputs)]
+        parts = [[one.value, one.condition, one.indices] for one in self.stages]
+        own = set(vars_of(axes))
+        used = sizes_in([[index(axis.extent) for axis in axes], [one.shape for one in tensors], parts])
+        return [size for size in used if size not in own]
+
     def function(self, params: Sequence[Buffer], scopes: Mapping[Buffer, str]) -> tirx.PrimFunc:
         """Its parameters are numbered, so that no name of the model's reaches the generated code."""
         results = {stage.buffer for stage in self.outputs}
         scoped = {
             one: new_buffer(f"{'out' if one in results else 'in'}{n}", one.shape, dtype_of(one), scopes[one])
             for n, one in enumerate(params)
+            if tirx.is_buffer_var(one)
         }
+        sizes = {size: tirx.Var(size.name, size.ty) for size in self.sizes}  # no two functions may share one
         stages = [stage.substituting(scoped) for stage in self.stages]
         # A block without a reduction is one launch. The rules for reductions read one condition a block.
-        blocks = [[stage] for stage in stages] if self.reduction else [stages]
-        func = function_of(list(scoped.values()), {f"stage{n}": block for n, block in enumerate(blocks)})
-        return func.with_attr(TRAINED_WEIGHTS, True)
+        blocks = [[stage] for stage in stages] if self.reduction or self.prologue else [stages]
+        own = [(scoped | sizes)[one] for one in params]
+        func = function_of(own, {f"stage{n}": block for n, block in enumerate(blocks)})
+        return specialized(func, sizes).with_attr(TRAINED_WEIGHTS, True)
 
 
 class Packer:
     """Packs kernels one by one. Each stored tensor, and each layout of a constant, gets one buffer."""
 
-    def __init__(self, region: Region, layouts: Mapping[Buffer, Layout], options: Options) -> None:
-        self._region, self._layouts, self._options = region, layouts, options
+    def __init__(
+        self, region: Region, layouts: Mapping[Buffer, Layout], options: Options, image_side: int
+    ) -> None:
+        self._region, self._layouts, self._options, self._image_side = region, layouts, options, image_side
+        self._unstored: dict[
+            Buffer, Expr
+        ] = {}  # reductions' results, as the kernel that computes them reads them
         self._buffers: dict[tuple[Buffer, Layout], Buffer] = {}
         self.constants: dict[Buffer, np.ndarray] = {}
 
     def stored(self, tensor: Buffer, layout: Layout | None = None) -> Buffer:
         layout = layout or self._layouts[tensor]
         if (tensor, layout) not in self._buffers:
-            buffer = new_buffer(tensor.name, layout.physical_shape, self._storage_dtype(tensor))
+            buffer = new_buffer(tensor.name, self._stored_shape(tensor, layout), self._storage_dtype(tensor))
             self._buffers[tensor, layout] = buffer
             if tensor in self._region.constants:
                 self.constants[buffer] = layout.pack(self._region.constants[tensor], dtype_of(buffer))
@@ -94,11 +115,19 @@ class Packer:
     def pack(self, kernel: Kernel) -> PackedKernel:
         axes = axes_for(kernel.layout.physical_shape)
         point = kernel.layout.to_logical(vars_of(axes))
+        inner = tuple(self._inner(kernel, stage, axes, point) for stage in kernel.inner)
         reduction = self._reduction(kernel, kernel.reduction, axes, point) if kernel.reduction else None
-        outputs = tuple(
-            self._output(kernel, stage, axes, point, reduction) for stage in kernel.members.values()
-        )
-        return PackedKernel(kernel.name, reduction, outputs, self._kind(kernel))
+        outputs = tuple(self._output(kernel, stage, axes, point) for stage in kernel.members.values())
+        return PackedKernel(kernel.name, reduction, outputs, self._kind(kernel), inner)
+
+    def _stored_shape(self, tensor: Buffer, layout: Layout) -> Sequence[int]:
+        """The model's own tensors are compact. The others have room for their bounds."""
+        if tensor in self._region.inputs or tensor in self._region.outputs:
+            return layout.physical_shape
+        shape = list(map(int, layout.shape))
+        if cache := self._region.caches.get(tensor):
+            shape[cache.axis] = cache.capacity
+        return replace(layout, shape=tuple(shape)).physical_shape
 
     def _kind(self, kernel: Kernel) -> Kind:
         """A conversion only copies a model input or output to another layout."""
@@ -107,9 +136,36 @@ class Packer:
                 return "depthwise"
             return "pointwise" if contraction.is_pointwise else "other"
         first, *others = kernel.members.values()
-        is_copy = not kernel.reduction and not others and isinstance(first.value, ir.TensorLoad)
+        is_copy = not (kernel.reduction or kernel.inner or others) and isinstance(first.value, ir.TensorLoad)
         is_at_edge = first.buffer in self._region.outputs or self._region.inputs.keys() & first.sources
         return "conversion" if is_copy and is_at_edge else "other"
+
+    def _inner(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
+        """The kernel's axes become physical ones. Others, such as attention's keys, stay."""
+        assert stage.fold
+        values = dict(zip(kernel.axes, point, strict=True))
+        absent = variables([values[axis] for axis in moving(kernel.axes) if axis not in stage.axes])
+        summed = variables([values[axis] for axis in stage.reduce_axes if axis in values])
+        spatial = [
+            *(one for one in axes if one.var not in absent),
+            *(one for one in stage.axes if one not in values),
+        ]
+        folded = [
+            *(one for one in axes if one.var in summed),
+            *(one for one in stage.reduce_axes if one not in values),
+        ]
+        lanes = axes[-1].var if kernel.layout.blocked and axes[-1] in spatial + folded else None
+        term = substitute(stage.value, dict(zip(vars_of(kernel.axes), point, strict=True)))
+        term = self._expression(term, lanes, analyzer_for(extents_of(spatial + folded)), {})
+        if lanes is not None and (real := kernel.layout.holds(point)) is not None:
+            choose = tirx.Select if _reads_whole_texels(term, axes) else tirx.if_then_else
+            term = choose(real, term, stage.fold.identity)
+        return self._folding(stage, spatial, term, replace(stage.fold, axes=tuple(folded)))
+
+    def _folding(self, logical: Stage, axes: Sequence[Axis], term: Expr, fold: Fold) -> Stage:
+        buffer = new_buffer("sum", [axis.extent for axis in axes], dtype_of(term))
+        self._unstored[logical.buffer] = cast(load(buffer, vars_of(axes)), dtype_of(logical.buffer))
+        return Stage.filling(buffer, axes, term, fold)
 
     def _reduction(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
         assert stage.fold
@@ -119,15 +175,19 @@ class Packer:
         # Pixels and taps get no range: simplifying with one would hide that a window slides.
         ranged = [axis for axis in axes if axis.var in variables([point[n] for n in layout.blocked])]
         ranged += [axis for axis in summed if axis.extent == 1]
+        if kernel.inner:
+            ranged = [*axes, *summed]
         if contraction and (channel := contraction.channel):
             texel = Axis.new("channel", -(-channel.extent // LANES))
             part = Axis.new("part", min(LANES, channel.extent))
             summed = [texel, *(axis for axis in summed if axis is not channel), part]
             values[channel.var] = texel.var * LANES + part.var
             ranged += [texel, part]
-        weights = {contraction.weight.source: weight_layout(contraction)} if contraction else {}
+        weights = self._weight_layouts(contraction) if contraction else {}
         lanes, analyzer = axes[-1].var if layout.blocked else None, analyzer_for(extents_of(ranged))
-        term = self._expression(substitute(stage.value, values), lanes, analyzer, weights)
+        term = self._expression(
+            substitute(stage.inlining(self._region.decoders).value, values), lanes, analyzer, weights
+        )
 
         if contraction and (contraction.has_constant_weight or self._options.accumulate == "float16"):
             term = term if (half := _in_float16(term)) is None else half
@@ -135,18 +195,26 @@ class Packer:
         real = layout.holds(point)
         if real is not None and not contraction and not _reads_whole_texels(term, axes):
             term = tirx.if_then_else(real, term, identity)
-        buffer = new_buffer("sum", layout.physical_shape, dtype_of(term))
-        return Stage.filling(buffer, axes, term, Fold(tuple(summed), stage.fold.combine, identity))
+        return self._folding(stage, axes, term, Fold(tuple(summed), stage.fold.combine, identity))
 
-    def _output(
-        self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr], reduction: Stage | None
-    ) -> Stage:
+    def _weight_layouts(self, contraction: Contraction) -> dict[Buffer, Layout]:
+        source = contraction.weight.source
+        if not (decoder := self._region.decoders.get(source)):
+            return {source: weight_layout(contraction).within(self._image_side)}
+        feature = decoder.axes[dimension_of(contraction.weight, contraction.feature.var)].var
+        scales = (
+            at
+            for at in decoder.loads
+            if dtype_of(at) == "float32" and at.indices[-1:] and at.indices[-1].same_as(feature)
+        )
+        return {
+            at.source: Layout.weight(shape_of(at.source), len(at.indices) - 1).within(self._image_side)
+            for at in scales
+        }
+
+    def _output(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
         stage = stage.substituting(dict(zip(vars_of(stage.axes), point, strict=True)), axes)
         layout, buffer, value = self._layouts[stage.buffer], self.stored(stage.buffer), stage.value
-        if reduction and kernel.reduction:
-            logical = kernel.reduction.buffer
-            total = cast(load(reduction.buffer, vars_of(axes)), dtype_of(logical))
-            value = rewrite(value, ir.TensorLoad, lambda at: total if at.source.same_as(logical) else at)
         lanes, analyzer = axes[-1].var if kernel.layout.blocked else None, analyzer_for(extents_of(axes))
         value = cast(self._expression(value, lanes, analyzer, {}), dtype_of(buffer))
         indices = tuple(map(analyzer.simplify, layout.to_physical(stage.indices)))
@@ -163,6 +231,8 @@ class Packer:
         def visit(node: Expr) -> Expr:
             if not isinstance(node, ir.TensorLoad):
                 return analyzer.simplify(node) if dtype_of(node.a) == "int32" and not loads(node) else node
+            if node.source in self._unstored:
+                return self._unstored[node.source]
             if node.source in self._region.constants:
                 layout = weights.get(node.source) or _constant_layout(node, lanes)
             elif node.source in self._layouts:
@@ -189,8 +259,10 @@ class Packer:
 def _constant_layout(at: ir.TensorLoad, lanes: Var | None) -> Layout:
     shape = shape_of(at.source)
     along = [n for n, position in enumerate(at.indices) if lanes is not None and lanes in variables(position)]
-    if len(along) != 1:
+    if len(along) != 1 or dtype_of(at) != "float32" or is_symbolic(shape[along[0]]):
         return Layout.activation(shape, None)
+    if along == [1] and len(shape) == 2 and loads(at.indices[0]):  # a table, of which a gather reads rows
+        return Layout(shape, (0, 1), (1,))
     is_vector = sum(extent > 1 for extent in shape) <= 1
     return Layout.weight(shape, along[0]) if is_vector else Layout.activation(shape, along[0])
 
@@ -205,14 +277,30 @@ def _reads_whole_texels(value: Expr, axes: tuple[Axis, ...]) -> bool:
     )
 
 
+def _is_code(value: Expr) -> bool:
+    """Whether it is an integer of at most a byte and a sign, as in quantised weights."""
+    if isinstance(value, tirx.Cast):
+        return "int" in dtype_of(value) and _is_code(value.value)
+    if isinstance(value, tirx.Add | tirx.Sub):
+        return _is_code(value.a) and _is_code(value.b)
+    if is_call(value, "bitwise_and"):
+        return any(isinstance(mask, tirx.IntImm) and 0 <= mask.value < 256 for mask in value.args)
+    return dtype_of(value) in ("int8", "uint8") or (isinstance(value, tirx.IntImm) and abs(value.value) < 256)
+
+
 def _in_float16(value: Expr) -> Expr | None:
     """A product of loads without the widening of its factors, if they are all stored as float16."""
     if isinstance(value, tirx.Cast):
-        return value.value if dtype_of(value.value) == "float16" else None
+        return (
+            cast(value.value, "float16")
+            if dtype_of(value.value) == "float16" or _is_code(value.value)
+            else None
+        )
     if isinstance(value, tirx.FloatImm):
         return tirx.const(value.value, "float16") if abs(value.value) <= FLOAT16_MAX else None
-    if isinstance(value, tirx.Mul):
-        operands, remake = (value.a, value.b), tirx.Mul
+    remake: Callable[..., Expr]
+    if isinstance(value, tirx.Mul | tirx.Sub):
+        operands, remake = (value.a, value.b), type(value)
     elif is_call(value, "if_then_else"):
         operands, remake = value.args[1:], functools.partial(tirx.if_then_else, value.args[0])
     else:

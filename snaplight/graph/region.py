@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from tvm import ir, relax, tirx
 
-from snaplight.analysis.expressions import Buffer, cast, dtype_of, new_buffer, rewrite, shape_of
+from snaplight.analysis.expressions import Buffer, cast, dtype_of, find, load, new_buffer, rewrite, shape_of
 from snaplight.analysis.parsing import stages_of
-from snaplight.analysis.stages import Declined, Stage
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, axes_for, vars_of
 from snaplight.analysis.widths import FLOAT16_MAX, widen_floats, widened
 
 Value: TypeAlias = Buffer | tuple[Buffer, ...]
+MOST_NODES = 600  # in one inlined expression
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Operator:
     stages: tuple[Stage, ...]
 
     @classmethod
-    def of(cls, name: str, func: tirx.PrimFunc, inputs: int) -> Operator:
-        stages = stages_of(func)
+    def of(cls, name: str, func: tirx.PrimFunc, inputs: int, symbolic: bool) -> Operator:
+        stages = stages_of(func, symbolic)
         written = {stage.buffer for stage in stages}
         if written & set(func.params) != set(func.params[inputs:]):
             raise Declined("it does not write exactly its outputs")
@@ -71,6 +72,12 @@ def _widened(stage: Stage, buffers: dict[Buffer, Buffer]) -> Stage:
     return replace(stage, buffer=buffer, value=cast(value, dtype_of(buffer)), fold=fold)
 
 
+class Cache(NamedTuple):
+    number: int  # of the model's input
+    axis: int
+    capacity: int  # along that axis
+
+
 @dataclass
 class Region:
     stages: list[Stage] = field(default_factory=list)
@@ -80,6 +87,15 @@ class Region:
     declared: dict[Buffer, str] = field(default_factory=dict)  # the model's dtype; none for a temporary
     texel_axes: dict[Buffer, int] = field(default_factory=dict)  # along which a reduction wants it packed
     values: dict[ir.Expr, Value] = field(default_factory=dict)
+    inner: set[Buffer] = field(default_factory=set)  # reductions that only the next kernel uses, and computes
+    decoders: dict[Buffer, Stage] = field(
+        default_factory=dict
+    )  # of weights that are decoded as they are read
+    caches: dict[Buffer, Cache] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> ChainMap[Buffer, Any]:
+        return ChainMap(self.constants, self.decoders)
 
     def add_call(self, var: ir.Var, operator: Operator, arguments: Sequence[ir.Expr]) -> None:
         buffers = [self._read(one, like) for one, like in zip(arguments, operator.params, strict=False)]
@@ -93,6 +109,16 @@ class Region:
         own = dict(zip(operator.params + operator.temporaries, buffers + results + temporaries, strict=True))
         self.stages += [stage.substituting(own) for stage in operator.stages]
         self.values[var] = tuple(results) if is_tuple else results[0]
+
+    def add_append(self, var: ir.Var, cache: Cache, start: int, new: ir.Expr, shape: Sequence[int]) -> None:
+        """`var` is the cache once `new`, of this shape, is stored in it from `start` on."""
+        axes, dtype = axes_for(shape), widened(tensor_dtype(var.ty))
+        value = load(self._read(new, new_buffer("new", shape, dtype)), vars_of(axes))
+        whole = [extent + start if n == cache.axis else extent for n, extent in enumerate(shape)]
+        self.values[var] = buffer = self._tensor("append", new_buffer("cache", whole, dtype), var.ty)
+        indices = tuple(axis.var + start if n == cache.axis else axis.var for n, axis in enumerate(axes))
+        self.stages.append(Stage(buffer, axes, indices, value))
+        self.caches[buffer] = cache
 
     def add_output(self, var: ir.Var, buffer: Buffer) -> None:
         """Outputs are copies, so that the tensor itself is free to take another layout."""
@@ -111,7 +137,7 @@ class Region:
         for stage in reversed(self.stages):
             if stage.buffer in needed:
                 kept.append(stage)
-                needed.update(stage.sources)
+                needed.update(stage.inlining(self.decoders).sources, stage.sources)
         self.stages = kept[::-1]
         self.constants = {buffer: array for buffer, array in self.constants.items() if buffer in needed}
 
@@ -145,6 +171,10 @@ def readers_of(steps: Iterable[Reader]) -> defaultdict[Buffer, list[Reader]]:
         for source in step.sources:
             readers[source].append(step)
     return readers
+
+
+def is_too_large(stage: Stage) -> bool:
+    return len(stage.loads) > MOST_INLINED_LOADS // 2 or len(find(stage.value, ir.Expr)) > MOST_NODES
 
 
 def like_buffer(buffer: Buffer, name: str) -> Buffer:

@@ -27,6 +27,7 @@ from snaplight.analysis.expressions import (
     new_buffer,
     unflatten,
 )
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reads import Reads
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, vars_of, volume
@@ -92,7 +93,7 @@ def use_winograd(region: Region, target: Target, options: Options) -> None:
 
 def _match(stage: Stage, region: Region) -> _Conv | None:
     found = find_contraction(stage, region.constants)
-    if not (found and found.has_constant_weight and found.channel):
+    if not (found and found.has_constant_weight and found.channel) or is_symbolic(*stage.shape):
         return None
     taps = [axis for axis in stage.reduce_axes if axis is not found.channel]
     if [axis.extent for axis in taps] != [TAPS] * 2:

@@ -12,6 +12,7 @@ from tvm.s_tir import pipeline as stock
 
 from snaplight.analysis.accesses import buffers_of
 from snaplight.analysis.expressions import dtype_of, find, is_call, rewrite
+from snaplight.analysis.flattening import hide_divisions, show_divisions
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.widths import check_indexable
 from snaplight.errors import LoweringError, SnaplightError
@@ -20,7 +21,6 @@ from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
 from snaplight.texture.constants import with_exact_constants
 from snaplight.texture.flat import FLAT, flatten_layers
-from snaplight.texture.flattening import hide_divisions, show_divisions
 from snaplight.texture.lowering import guard_buffer_selects, lower_textures
 from snaplight.texture.names import with_valid_names
 from snaplight.texture.scopes import GLOBAL, is_texture

@@ -13,9 +13,9 @@ from tvm.target import Target
 from snaplight import targets
 from snaplight.analysis.block_info import schedule_of
 from snaplight.analysis.expressions import Buffer, Var, analyzer_for, dtype_of, variables
+from snaplight.analysis.extents import INT32_MAX
 from snaplight.analysis.reads import Reads, reads_of
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.widths import INT32_MAX
 from snaplight.targets import Limits
 from snaplight.texture.scopes import (
     GLOBAL,

@@ -46,7 +46,7 @@ BETWEEN_CONVS = {
     "average pool with padding": (lambda net, x: net.AveragePool(x, **WINDOW, count_include_pad=1), 1),
     "global average": (lambda net, x: net.GlobalAveragePool(x), 1),
     "global maximum": (lambda net, x: net.GlobalMaxPool(x), 1),
-    "instance norm": (lambda net, x: net.InstanceNormalization(x, net.random(6), net.random(6)), 3),
+    "instance norm": (lambda net, x: net.InstanceNormalization(x, net.random(6), net.random(6)), 1),
 }
 
 
@@ -86,7 +86,7 @@ def test_reductions_ignore_padding_lanes(operator, axes, keepdims):
 def test_softmax(axis):
     net = Net()
     x = net.Mul(net.conv(net.input(2, 3, 5, 7), 5, 1), 30.0)
-    assert len(net.check(net.Softmax(x, axis=axis), tolerance=1e-4).kernels) == 5
+    assert len(net.check(net.Softmax(x, axis=axis), tolerance=1e-4).kernels) == 3
 
 
 def test_argmax_over_channels():

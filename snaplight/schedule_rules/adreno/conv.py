@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.convolutions import Convolution, Slide, match_convolution
+from snaplight.analysis.convolutions import Convolution, Slide, match_convolution, match_matmul
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES, match_reduction
-from snaplight.analysis.stages import Axis, Fold, Stage
+from snaplight.analysis.stages import Axis, Stage
 from snaplight.analysis.widths import widen_floats
 from snaplight.errors import InputError
 from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.adreno.conv_plan import ConvPlan, Tile, plan_convolution, valid_plan
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem, Travel
-from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand, place, read
+from snaplight.schedule_rules.adreno.tiles import Tiles
+from snaplight.schedule_rules.adreno.work_items import WorkGroup, expand, place, read, sum_over
 from snaplight.targets import Limits, chip_of
 from snaplight.texture.scopes import is_texture
 
@@ -34,13 +36,15 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         *("group_tiles", "split", "in_rounds"),  # as in a WorkGroup
     )
 
+    _recognise = staticmethod(match_convolution)
+
     def __init__(self, accumulate: str = "float32") -> None:
         if accumulate not in ("float16", "float32"):
             raise InputError(f"accumulate must be 'float32' or 'float16', not {accumulate!r}")
         self.accumulate = accumulate
 
     def match(self, func: tirx.PrimFunc) -> tuple[Convolution, ConvProblem]:
-        conv = match_convolution(match_reduction(func))
+        conv = self._recognise(match_reduction(func, symbolic=True))
         # One pixel uses each weight once, so it waits for memory and float32 products cost nothing.
         has_one_pixel = conv.rows.pixel.extent * conv.columns.pixel.extent == 1
         if self.accumulate == "float32":
@@ -58,7 +62,8 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         """In the terms of the layer, so that it outlasts a change in how tensors are laid out."""
         conv, problem = matched
         slides = problem.rows, problem.columns
-        textures = sum(is_texture(param.scope()) for param in func.params)
+        tensors = list(filter(tirx.is_buffer_var, func.params))
+        textures = sum(is_texture(param.scope()) for param in tensors)
         return {
             "batch": problem.batch,
             "output": [slide.pixels for slide in slides],
@@ -72,7 +77,7 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
             "products": problem.product_dtype,
             "sums": problem.sum_dtype,
             "textures": textures,
-            "buffers": len(func.params) - textures,
+            "buffers": len(tensors) - textures,
         }
 
     def settings(self, plan: ConvPlan) -> Data:
@@ -108,13 +113,24 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         return tiles.finish(sch, outermost)
 
 
+class Matmul(Conv):
+    """The same tiles for matmuls and GEMVs whose tensors are not packed, such as MLC-LLM's."""
+
+    name = "matmul"
+    _recognise = staticmethod(match_matmul)
+
+
 class _TiledConv:
     """A convolution restated over tiles: window and weights in registers, then their products' sum."""
 
     def __init__(self, conv: Convolution, problem: ConvProblem, plan: ConvPlan) -> None:
         tile, lane = plan.tile, conv.reduction.lane
         sizes = {conv.slices: tile.slices, conv.rows.pixel: tile.rows, conv.columns.pixel: tile.columns}
-        self.tiles = tiles = Tiles(conv.reduction, sizes, plan.group, _interleave(problem, tile.slices))
+        interleave = 1 if is_symbolic(conv.slices.extent) else _interleave(problem, tile.slices)
+        along_rows = conv.has_weights_in_rows
+        self.tiles = tiles = Tiles(
+            conv.reduction, sizes, plan.group, interleave=interleave, splits_are_neighbours=along_rows
+        )
         self.part = conv.part
         rows = _Window.of(conv.rows, tiles, tile.row_taps)
         columns = _Window.of(conv.columns, tiles, tile.column_taps)
@@ -124,15 +140,13 @@ class _TiledConv:
         step = Axis.new("step", -(-first.extent // (plan.group.splits * tile.channels)))
         self.steps = (*others, step, columns.looped, rows.looped)
         unrolled = (channel, columns.unrolled, rows.unrolled)
-        share = step.extent * tile.channels
-        number = (
-            (tiles.hold(tiles.split.var * share) if plan.group.splits > 1 else 0)
-            + step.var * tile.channels
-            + channel.var
-        )
+        # Where neighbours share a row of weights they take turns along it, and else each takes a stretch.
+        split_stride, step_stride = (1, plan.group.splits) if along_rows else (step.extent, 1)
+        start = tiles.hold(tiles.split.var * split_stride) if plan.group.splits > 1 else 0
+        number = (start + step.var * step_stride) * tile.channels + channel.var
 
         # A share that runs past the last channel reads that channel again, with weights of zero.
-        overruns = share * plan.group.splits > first.extent
+        overruns = step.extent * tile.channels * plan.group.splits > first.extent
         inputs = {first.var: tirx.min(number, first.extent - 1) if overruns else number}
         data = substitute(conv.data, inputs | tiles.position() | rows.inputs | columns.inputs)
         taps = {first.var: number, conv.rows.tap.var: rows.tap, conv.columns.tap.var: columns.tap}
@@ -154,11 +168,11 @@ class _TiledConv:
             outside = len(self.steps) + problem.axes_outside_run(tile.step)
             summed, in_run = summed[:outside], summed[outside:]
         name, axes = ("run", [*summed, *tiles.outputs]) if in_run else ("sum", list(tiles.outputs))
-        products = tiles.stage(name, axes, term, _sum(in_run or summed, term))
+        products = tiles.stage(name, axes, term, sum_over(in_run or summed, term))
         self.stages[name] = replace(products, condition=rows.is_not_blank)
         if in_run:
             term = cast(read(products), problem.sum_dtype)
-            self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, _sum(summed, term))
+            self.stages["sum"] = tiles.stage("sum", tiles.outputs, term, sum_over(summed, term))
 
 
 @dataclass(frozen=True)
@@ -181,19 +195,19 @@ class _Window:
         looped, unrolled = Axis.new("taps", slide.tap.extent // taps), Axis.new("tap", taps)
         offset, origin = tiles.offsets[slide.pixel], tiles.origin[slide.pixel]
         slot = Axis.new("slot", int(Travel.of(slide).window(offset.extent, taps)))
-        if slot.extent == offset.extent * taps:  # no input is shared
-            slot_read, pixel, tap = offset.var * taps + unrolled.var, slot.var // taps, slot.var % taps
+        is_shared = slot.extent != offset.extent * taps
+        pixel_step, tap_step = (slide.stride, slide.dilation) if is_shared else (taps, 1)
+        slot_read, at = offset.var * pixel_step + unrolled.var * tap_step, slot.var
+        if tiles.overhangs(slide.pixel):
+            at = tirx.min(at, (slide.pixel.extent - 1 - origin) * pixel_step + (taps - 1) * tap_step)
+        if is_shared:
+            pixel, tap = (0, at) if slide.dilation == 1 else (at, 0)
         else:
-            slot_read = offset.var * slide.stride + unrolled.var * slide.dilation
-            pixel, tap = (0, slot.var) if slide.dilation == 1 else (slot.var, 0)
+            pixel, tap = at // taps, at % taps
         inputs = {slide.pixel.var: origin + pixel, slide.tap.var: looped.var + tap}
         (before, after), skips = slide.blank, Travel.of(slide).skips(offset.extent, taps)
         is_not_blank = tirx.all(before <= slot_read, slot_read < slot.extent - after) if skips else None
         return cls(looped, unrolled, slot, slot_read, inputs, is_not_blank)
-
-
-def _sum(axes: Sequence[Axis], term: Expr) -> Fold:
-    return Fold(tuple(axes), tirx.Add, tirx.const(0, dtype_of(term)))
 
 
 def _interleave(problem: ConvProblem, tile_slices: int) -> int:

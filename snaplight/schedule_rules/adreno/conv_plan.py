@@ -15,12 +15,13 @@ import numpy as np
 from snaplight.analysis.cost import READS_IN_FLIGHT, Count, Grid, Work, estimate_microseconds
 from snaplight.analysis.reductions import LANES
 from snaplight.schedule_rules.adreno.conv_problem import ConvProblem
-from snaplight.schedule_rules.adreno.tiles import START_OPERATIONS, WorkGroup, group_sizes
 from snaplight.schedule_rules.adreno.traffic import Traffic
+from snaplight.schedule_rules.adreno.work_items import START_OPERATIONS, WorkGroup, group_sizes
 from snaplight.targets import Chip, Limits
 
 MOST_PIXELS, MOST_SLICES = 16, 8  # along a side of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
+WORD_UNROLLS = (2, 4, 8)
 MOST_SPLITS = 32
 UNEVEN_SPLITS = (2, 4, 8, 16)
 MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
@@ -105,6 +106,11 @@ def _steps(problem: ConvProblem) -> list[tuple[int, int, int]]:
     """
     rows, columns = problem.rows.taps, problem.columns.taps
     single_taps = [(n, 1, 1) for n in CHANNEL_UNROLLS if problem.channels % n == 0]
+    if problem.stretches and rows == columns == 1:
+        # A step decodes whole words, so that its shifts are constants.
+        word = min(length for length, _ in problem.stretches)
+        whole = [n for n in WORD_UNROLLS if problem.channels % n == 0 and n * problem.part % word == 0]
+        single_taps += [(n, 1, 1) for n in whole]
     return list(dict.fromkeys([(1, columns, rows), (1, 1, rows), *single_taps]))
 
 
@@ -132,7 +138,7 @@ def _sides(extent: int, most: int) -> list[int]:
 
 def _work_groups(problem: ConvProblem, limits: Limits) -> list[WorkGroup]:
     """A split that does not divide the channels reads past the weights, which only a border allows."""
-    uneven = UNEVEN_SPLITS if not problem.weight.buffer_words else ()
+    uneven = UNEVEN_SPLITS if not problem.reads_weight_buffers else ()
     return [
         WorkGroup(size // splits, splits, in_rounds)
         for size in group_sizes(limits)
@@ -165,6 +171,7 @@ def _registers(problem: ConvProblem, tile: Tile) -> Count:
     """Each weight of a step also holds a coordinate. The other terms are fitted to Mesa's allocations."""
     halves, fulls = _live_texels(problem, tile)
     weights = math.prod(tile.step) * problem.part
+    fulls = fulls + sum(count for count, _ in _stretches(problem, tile)) * tile.slices
     return halves / 2 + fulls + weights / LANES + 0.1 * (tile.rows + tile.columns) + 2.4
 
 
@@ -178,7 +185,7 @@ def _microseconds(problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip
     grid = Grid(np.ceil(tiles / group.tiles), threads, pool_bytes)
     times = estimate_microseconds(chip, _work(problem, tile, group.splits, rounds), grid, problem.dram_bytes)
     fits = (pool_bytes <= limits.local_bytes) & ((rounds > 1) == group.in_rounds)
-    if problem.weight.buffer_words:
+    if problem.reads_weight_buffers:
         fits &= problem.channels % (group.splits * tile.channels) == 0
     return np.where(fits, times, np.inf)
 
@@ -187,7 +194,16 @@ def _step_traffic(problem: ConvProblem, tile: Tile) -> Traffic:
     used, fetched = _window(problem, tile)
     data = problem.data * (fetched / math.prod(axis.taps for axis in problem.filter))
     data = replace(data, operations=problem.data.operations * used) + problem.once_a_channel
-    return data * tile.channels + problem.weight * (math.prod(tile.step) * problem.part * tile.slices)
+    weights = problem.weight * (math.prod(tile.step) * problem.part)
+    for count, traffic in _stretches(problem, tile):
+        weights += traffic * count
+    return data * tile.channels + weights * tile.slices
+
+
+def _stretches(problem: ConvProblem, tile: Tile) -> list[tuple[int, Traffic]]:
+    """How often a step reads each of them for one slice."""
+    taps, channels = tile.column_taps * tile.row_taps, tile.channels * problem.part
+    return [(taps * math.ceil(channels / length), traffic) for length, traffic in problem.stretches]
 
 
 def _work(problem: ConvProblem, tile: Tile, splits: Count, rounds: Count) -> Work:

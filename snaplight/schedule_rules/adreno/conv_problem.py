@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.sym import Analyzer, detect_linear_equation
+from tvm_ffi import StructuralKey
 
 from snaplight.analysis.convolutions import Convolution, Slide
 from snaplight.analysis.cost import Count
-from snaplight.analysis.expressions import Expr, dtype_of, loads, variables
+from snaplight.analysis.expressions import Expr, dtype_of, loads, rewrite, used_only_through, variables
 from snaplight.analysis.reductions import LANES, LONGEST_RUN
 from snaplight.analysis.stages import volume
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, Traffic, store_words, traffic_of
@@ -31,7 +32,7 @@ class Travel(NamedTuple):
 
     @classmethod
     def of(cls, slide: Slide) -> Travel:
-        return cls(slide.pixel.extent, slide.tap.extent, slide.stride, slide.dilation, slide.blank)
+        return cls(int(slide.pixel.extent), slide.tap.extent, slide.stride, slide.dilation, slide.blank)
 
     def skips(self, tile: Count, taps: int) -> Count:
         """Whether a step spans the axis, so that its products with padding are known, and can be left out."""
@@ -72,6 +73,9 @@ class ConvProblem:
     dram_bytes: int
     once_a_channel: Traffic = NO_TRAFFIC  # the part of the data that is the same for every pixel
     filter: tuple[Travel, Travel] = NO_FILTER  # of a depthwise conv that computes the data as it is read
+    # Reads that serve a stretch of input channels, such as a word of int4 weights and their scale:
+    # how many channels, and the traffic for one slice.
+    stretches: tuple[tuple[int, Traffic], ...] = ()
 
     @classmethod
     def of(cls, conv: Convolution, accumulate: str) -> ConvProblem:
@@ -79,9 +83,10 @@ class ConvProblem:
         pixels = {conv.rows.pixel.var, conv.columns.pixel.var} & variables(conv.data) or None
         lanes = [conv.part, lane] if conv.is_depthwise else [conv.part]
         data = traffic_of([conv.data], lanes, pixels)
+        weight, stretches = _weight_traffic(conv)
         return cls(
-            batch=volume(conv.batch),
-            slices=conv.slices.extent,
+            batch=int(volume(conv.batch)),
+            slices=int(conv.slices.extent),
             group_slices=conv.group_slices,
             rows=Travel.of(conv.rows),
             columns=Travel.of(conv.columns),
@@ -92,12 +97,13 @@ class ConvProblem:
             # A depthwise conv is bound by memory, so float16 sums would gain it nothing.
             sum_dtype=accumulate if product == "float16" and not conv.is_depthwise else "float32",
             data=data,
-            weight=traffic_of([conv.weight], [lane]),
+            weight=weight,
             epilogue=traffic_of([output.value for output in reduction.outputs], [lane], pixels),
             store_words=store_words(reduction.outputs, lane),
             dram_bytes=reduction.dram_bytes,
             once_a_channel=traffic_of([conv.data], lanes) + data * -1,
             filter=(_filter(conv.data, conv.rows), _filter(conv.data, conv.columns)),
+            stretches=stretches,
         )
 
     @classmethod
@@ -138,6 +144,10 @@ class ConvProblem:
         """Whether short runs of products are summed in float16, and the runs in float32."""
         return self.product_dtype != self.sum_dtype
 
+    @property
+    def reads_weight_buffers(self) -> bool:
+        return any(one.buffer_words for one in (self.weight, *(traffic for _, traffic in self.stretches)))
+
     def axes_outside_run(self, step: tuple[int, ...]) -> int:
         """How many of a step's axes lie outside a run, which takes the last ones until it is long enough."""
         outside, products = len(step), self.part
@@ -145,6 +155,25 @@ class ConvProblem:
             outside -= 1
             products *= step[outside]
         return outside
+
+
+def _weight_traffic(conv: Convolution) -> tuple[Traffic, tuple[tuple[int, Traffic], ...]]:
+    """For each texel of weights, and for each longer stretch of them."""
+    lane, channel, part = conv.reduction.lane, conv.channels[0].var, conv.part
+    stretches: dict[StructuralKey, tuple[int, Traffic]] = {}
+
+    def set_aside(at: ir.TensorLoad) -> Expr:
+        divisors = used_only_through(at, channel, tirx.FloorDiv)
+        if part.var not in variables(at) and (divisors or part.extent > 1):
+            length = part.extent * math.gcd(*divisors or [1])
+        elif conv.has_weights_in_rows:
+            length = part.extent  # compilers merge the reads of neighbours
+        else:
+            return at
+        stretches[StructuralKey(at)] = length, traffic_of([at], [lane])
+        return tirx.Var("held", at.ty)
+
+    return traffic_of([rewrite(conv.weight, ir.TensorLoad, set_aside)], [lane]), tuple(stretches.values())
 
 
 def _filter(data: Expr, slide: Slide) -> Travel:

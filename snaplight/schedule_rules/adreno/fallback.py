@@ -73,13 +73,14 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
 def _streaming_time(func: tirx.PrimFunc, target: Target) -> float | None:
     """The estimate for one pointwise kernel, which is bound by memory. Other functions get none."""
     try:
-        stages = stages_of(func)
+        stages = stages_of(func, symbolic=True)
     except Declined:
         return None
     if any(stage.fold or stage.shape != stages[0].shape for stage in stages):
         return None
-    each = math.prod(stages[0].shape)
-    moved = sum(min(bytes_of(param), each * param.dtype.itemsize) for param in func.params)
+    each = int(math.prod(stages[0].shape))
+    tensors = filter(tirx.is_buffer_var, func.params)
+    moved = sum(min(bytes_of(param), each * param.dtype.itemsize) for param in tensors)
     return round(LAUNCH_MICROSECONDS + dram_microseconds(chip_of(target), moved), 2)
 
 

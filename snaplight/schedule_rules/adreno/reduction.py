@@ -11,13 +11,15 @@ from tvm.target import Target
 
 from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
 from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
+from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.reductions import FusedReduction, match_reduction
 from snaplight.analysis.stages import Axis, Fold, vars_of, volume
 from snaplight.analysis.widths import widen_floats
 from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.tiles import START_OPERATIONS, Tiles, WorkGroup, expand, group_sizes
+from snaplight.schedule_rules.adreno.tiles import Tiles
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
+from snaplight.schedule_rules.adreno.work_items import START_OPERATIONS, WorkGroup, expand, group_sizes
 from snaplight.targets import Limits, chip_of
 
 MOST_UNROLLED_TERMS = 16
@@ -42,24 +44,21 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
     knobs = ("group_tiles", "split")
 
     def match(self, func: tirx.PrimFunc) -> FusedReduction:
-        return match_reduction(func)
+        return match_reduction(func, symbolic=True)
 
     def plan(self, matched: FusedReduction, target: Target) -> Sequence[ReductionPlan]:
-        limits, terms = Limits.of(target), volume(matched.fold.axes)
+        limits, terms = Limits.of(target), int(volume(matched.fold.axes))
         total_bytes = matched.lane.extent * np.dtype(dtype_of(matched.total)).itemsize
-        groups = [
-            WorkGroup(size // splits, splits)
-            for size in group_sizes(limits)
-            for splits in SPLITS
-            if splits == 1 or (splits <= min(size, terms) and size * total_bytes <= limits.local_bytes)
-        ]
+        groups = shared_groups(terms, total_bytes, limits)
         tiles, splits = np.array([(group.tiles, group.splits) for group in groups]).T
         each = -(-terms // splits)
-        row = matched.fold.axes[-1].extent  # unrolling a whole row leaves no division in the loop
+        row = int(matched.fold.axes[-1].extent)  # unrolling a whole row leaves no division in the loop
         by_rows = (splits == 1) & (1 < row <= MOST_UNROLLED_TERMS)
         unrolls = np.where(each <= MOST_UNROLLED_TERMS, each, np.where(by_rows, row, READS_IN_FLIGHT))
         threads = tiles * splits
-        grid = Grid(-(-volume(matched.axes[:-1]) // tiles), threads, (splits > 1) * threads * total_bytes)
+        grid = Grid(
+            -(-int(volume(matched.axes[:-1])) // tiles), threads, (splits > 1) * threads * total_bytes
+        )
         work = _work(matched, each, splits, total_bytes)
         times = estimate_microseconds(chip_of(target), work, grid, matched.dram_bytes)
         order = np.argsort(times, kind="stable")
@@ -71,7 +70,10 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
     def schedule(self, matched: FusedReduction, plan: ReductionPlan) -> s_tir.Schedule:
         fold, splits, terms = matched.fold, plan.group.splits, volume(matched.fold.axes)
         tiles = Tiles(matched, {}, plan.group)
-        step, unrolled = Axis.new("step", -(-terms // (splits * plan.unroll))), Axis.new("term", plan.unroll)
+        step, unrolled = (
+            Axis.new("step", ceil_div(terms, splits * plan.unroll)),
+            Axis.new("term", plan.unroll),
+        )
         # Neighbouring work-items take neighbouring terms.
         first = (
             tirx.max(tiles.hold(tiles.split.var), 0) if splits > 1 else 0
@@ -90,6 +92,16 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         sch.reorder(loops[step], loops[unrolled], loops[matched.lane])
         expand(sch, [loops[unrolled], loops[matched.lane]])
         return tiles.finish(sch, {"sum": loops[step]})
+
+
+def shared_groups(terms: int, item_bytes: int, limits: Limits) -> list[WorkGroup]:
+    """The ways to share a reduction, where each work-item then puts `item_bytes` in local memory."""
+    return [
+        WorkGroup(size // splits, splits)
+        for size in group_sizes(limits)
+        for splits in SPLITS
+        if splits == 1 or (splits <= min(size, terms) and size * item_bytes <= limits.local_bytes)
+    ]
 
 
 def _work(reduction: FusedReduction, terms: np.ndarray, splits: np.ndarray, total_bytes: int) -> Work:

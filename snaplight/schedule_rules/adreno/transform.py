@@ -16,8 +16,9 @@ from snaplight.analysis.reductions import LANES, match_reduction
 from snaplight.analysis.stages import vars_of
 from snaplight.analysis.transforms import Transform, match_transform
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.tiles import Tiles, WorkGroup, expand, group_sizes, place, read
+from snaplight.schedule_rules.adreno.tiles import Tiles
 from snaplight.schedule_rules.adreno.traffic import store_words, traffic_of
+from snaplight.schedule_rules.adreno.work_items import WorkGroup, expand, group_sizes, place, read
 from snaplight.targets import Limits, chip_of
 
 
@@ -42,7 +43,7 @@ class TileTransform(AdrenoRule[Transform, TransformPlan]):
     knobs = ("group_tiles",)
 
     def match(self, func: tirx.PrimFunc) -> Transform:
-        return match_transform(match_reduction(func))
+        return match_transform(match_reduction(func, symbolic=True))
 
     def plan(self, matched: Transform, target: Target) -> Sequence[TransformPlan]:
         """One wave a work-group comes first: a tile takes so many registers that larger ones fit badly."""

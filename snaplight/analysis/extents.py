@@ -1,0 +1,126 @@
+"""Extents that are known only at run time, in a form that code written for integers can carry."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.sym import Analyzer
+from tvm_ffi import structural_equal, structural_map, structural_walk
+
+INT32_MAX = 2**31 - 1
+NOMINAL = 128  # the size that an unbounded variable is planned for
+
+
+class Extent(int):
+    """To Python it is its bound, which plans and storage go by. To TVM it is its `length`.
+
+    It equals only an extent of the same length. A bounded size is written `min(size, bound)`.
+    """
+
+    length: ir.Expr  # int32
+
+    def __new__(cls, bound: int, length: ir.Expr) -> Extent:
+        made = super().__new__(cls, bound)
+        made.length = length
+        return made
+
+    def __tvm_ffi_object__(self) -> ir.Expr:
+        return self.length
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Extent):
+            return False
+        return structural_equal(self.length, other.length) or Analyzer().can_prove_equal(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+    def __add__(self, other: Any) -> Any:
+        return self._with(operator.add, other, 0)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._with(operator.sub, other, 0)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._with(operator.mul, other, 1)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self._with(operator.floordiv, other, 1)
+
+    def __mod__(self, other: int) -> int:
+        """The largest remainder, so that no test takes the length for a multiple."""
+        return other - 1
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def _with(self, operation: Callable[[Any, Any], Any], other: Any, neutral: int) -> Any:
+        if not isinstance(other, int):
+            return NotImplemented
+        if other == neutral:
+            return self
+        return Extent(operation(int(self), int(other)), operation(self.length, other))
+
+
+def extent_of(length: ir.Expr) -> int:
+    if isinstance(length, tirx.IntImm):
+        return length.value
+    length, analyzer = _in_int32(length), Analyzer()
+    bounded = bounded_sizes(length)
+    for size in sizes_in(length):
+        analyzer.bind(size, size_range(size, INT32_MAX if size in bounded else NOMINAL + 1))
+    # At least 2, or it would pass for an axis of one point.
+    return Extent(max(2, analyzer.const_int_bound(length).max_value), length)
+
+
+def bounded_sizes(root: Any) -> set[ir.Var]:
+    least: list[tirx.Min] = []
+    structural_walk(root, (tirx.Min, least.append))
+    return {one.a for one in least if isinstance(one.a, ir.Var) and isinstance(one.b, tirx.IntImm)}
+
+
+def is_symbolic(*extents: int) -> bool:
+    return any(isinstance(extent, Extent) for extent in extents)
+
+
+def ceil_div(extent: int, size: int) -> int:
+    count = (extent + (size - 1)) // size
+    if isinstance(count, Extent) and count <= 1:
+        # TVM misplaces stages under a symbolic loop that it can prove runs once, so the bounds are left out.
+        sizes = bounded_sizes(count.length)
+        return Extent(
+            1, structural_map(count.length, (tirx.Min, lambda one: one.a if one.a in sizes else one))
+        )
+    return count
+
+
+def sizes_in(root: Any) -> list[ir.Var]:
+    """The scalar variables under `root`, in order."""
+    found: dict[ir.Var, None] = {}
+    structural_walk(root, (ir.Var, lambda var: found.setdefault(var) if ir.is_prim_var(var) else None))
+    return list(found)
+
+
+def size_range(size: ir.Var, end: int = INT32_MAX) -> ir.Range:
+    return ir.Range(tirx.const(0, size.ty), tirx.const(end, size.ty))
+
+
+def _in_int32(length: ir.Expr) -> ir.Expr:
+    def narrow(node: ir.Expr) -> ir.Expr:
+        if isinstance(node, tirx.Cast):
+            return node.value
+        if isinstance(node, tirx.IntImm):
+            return tirx.IntImm("int32", min(node.value, INT32_MAX))
+        if isinstance(node, ir.Var):
+            return node if node.ty == ir.PrimType("int32") else tirx.Cast("int32", node)
+        return type(node)(node.a, node.b)
+
+    steps = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
+    kinds = (*steps, tirx.Cast, tirx.IntImm, ir.Var)
+    others: list[ir.Expr] = []
+    structural_walk(length, (ir.Expr, lambda node: None if isinstance(node, kinds) else others.append(node)))
+    return length.astype("int32") if others else structural_map(length, (kinds, narrow))
