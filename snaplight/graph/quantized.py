@@ -70,7 +70,7 @@ class Window:
         return [pixel * stride + tap * dilation for pixel, stride, tap, dilation in moves]
 
     def padded(self, data: te.Tensor, fill: Expr) -> te.Tensor:
-        inputs = _shape(data)[2:]
+        inputs = _positions(data)
         last = self.positions([n - 1 for n in self.outputs(inputs)], [n - 1 for n in self.size])
         if not any(self.padding) and all(at < n for at, n in zip(last, inputs, strict=True)):
             return data
@@ -139,14 +139,14 @@ def conv(
         product = value * _centred(weight(feature, channel, *taps), weight_zero, feature)
         return te.sum(product, [channel, *taps])
 
-    return te.compute([data.shape[0], features, *window.outputs(_shape(data)[2:])], element, "conv")
+    return te.compute([data.shape[0], features, *window.outputs(_positions(data))], element, "conv")
 
 
 def matmul(
     a: te.Tensor, b: te.Tensor, a_zero: Zero = 0, b_zero: Zero = 0, transpose_b: bool = False
 ) -> te.Tensor:
     """The int32 sums, for operands of rank 2 or more. Batch axes broadcast."""
-    batch = np.broadcast_shapes(_shape(a)[:-2], _shape(b)[:-2])
+    batch = _joint_shape(_shape(a)[:-2], _shape(b)[:-2])
     k = te.reduce_axis((0, _shape(a)[-1]), "k")
 
     def element(*at: Expr) -> Expr:
@@ -201,7 +201,7 @@ def multiply(
     def element(*at: Expr) -> Expr:
         return _centred(_broadcast(a, at), a_given.zero, 0) * _centred(_broadcast(b, at), b_given.zero, 0)
 
-    products = te.compute(np.broadcast_shapes(_shape(a), _shape(b)), element, "products")
+    products = te.compute(_joint_shape(_shape(a), _shape(b)), element, "products")
     return _rescaled(products, lambda _: column, output, "multiply")
 
 
@@ -219,7 +219,7 @@ def max_pool(data: te.Tensor, window: Window) -> te.Tensor:
 def average_pool(
     data: te.Tensor, window: Window, given: Quantization, output: Quantization, count_padding: bool = False
 ) -> te.Tensor:
-    inputs = _shape(data)[2:]
+    inputs = _positions(data)
     sums = _pool(data, window, _zero(given.zero, 0), lambda x, taps: te.sum(cast(x, "int32"), taps), "sums")
 
     def count(n: int, pixel: Any, indicator: Callable[[Any, Any], Any]) -> Any:
@@ -249,7 +249,7 @@ def average_pool(
 
 
 def global_average_pool(data: te.Tensor, given: Quantization, output: Quantization) -> te.Tensor:
-    size = _shape(data)[2:]
+    size = _positions(data)
     return average_pool(
         data, Window(size, [1] * len(size), [0, 0] * len(size), [1] * len(size)), given, output
     )
@@ -257,7 +257,7 @@ def global_average_pool(data: te.Tensor, given: Quantization, output: Quantizati
 
 def _pool(data: te.Tensor, window: Window, fill: Expr, fold: Callable[..., Expr], name: str) -> te.Tensor:
     padded, taps = window.padded(data, fill), window.taps()
-    shape = [*data.shape[:2], *window.outputs(_shape(data)[2:])]
+    shape = [*data.shape[:2], *window.outputs(_positions(data))]
     return te.compute(shape, lambda *at: fold(padded(*at[:2], *window.positions(at[2:], taps)), taps), name)
 
 
@@ -300,7 +300,7 @@ def _weighted_sum(terms: Sequence[tuple[te.Tensor, Quantization]], output: Quant
         total = functools.reduce(tirx.Add, (one * n for one, n in zip(values, multipliers, strict=True)))
         return output.saturate((total + offset) >> shift)
 
-    return te.compute(np.broadcast_shapes(*(_shape(tensor) for tensor, _ in terms)), element, "weighted_sum")
+    return te.compute(_joint_shape(*(_shape(tensor) for tensor, _ in terms)), element, "weighted_sum")
 
 
 def _column(ratio: float) -> list[Expr]:
@@ -310,7 +310,7 @@ def _column(ratio: float) -> list[Expr]:
 def _zero(zero: Zero, position: Expr | int) -> Expr:
     if not isinstance(zero, te.Tensor):
         return tirx.const(int(zero), "int32")
-    return cast(zero(*(position if extent > 1 else 0 for extent in _shape(zero))), "int32")
+    return cast(zero(*(0 if _is_one(extent) else position for extent in _shape(zero))), "int32")
 
 
 def _centred(value: Expr, zero: Zero, position: Expr | int) -> Expr:
@@ -320,8 +320,28 @@ def _centred(value: Expr, zero: Zero, position: Expr | int) -> Expr:
 def _broadcast(tensor: te.Tensor, at: Sequence[Expr | int]) -> Expr:
     shape = _shape(tensor)
     own = at[len(at) - len(shape) :]
-    return tensor(*(position if extent > 1 else 0 for position, extent in zip(own, shape, strict=True)))
+    return tensor(*(0 if _is_one(extent) else position for position, extent in zip(own, shape, strict=True)))
 
 
-def _shape(tensor: te.Tensor) -> list[int]:
-    return [int(extent) for extent in tensor.shape]
+def _joint_shape(*shapes: Sequence[Any]) -> list[Any]:
+    """What they broadcast to. Of two symbolic extents, the first stands for both."""
+    columns = list(itertools.zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
+    np.broadcast_shapes(
+        *([one if isinstance(one, int) else 1 for one in shape] for shape in shapes)
+    )  # a check
+    return [next((one for one in column if not _is_one(one)), 1) for column in columns]
+
+
+def _is_one(extent: Any) -> bool:
+    return isinstance(extent, int) and extent == 1
+
+
+def _positions(data: te.Tensor) -> list[int]:
+    if not all(isinstance(extent, int) for extent in _shape(data)[2:]):
+        raise ValueError("an integer conv or pool needs positions of a fixed size")
+    return _shape(data)[2:]
+
+
+def _shape(tensor: te.Tensor) -> list[Any]:
+    """An extent is an integer, or an expression if it is symbolic."""
+    return [extent.value if isinstance(extent, tirx.IntImm) else extent for extent in tensor.shape]

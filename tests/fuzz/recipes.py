@@ -102,7 +102,7 @@ def recipes(draw, target, seed, kinds=None):
         st.lists(st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99)), min_size=1, max_size=7)
     )
     limits = {name: pick([None] * 2 * len(values) + values) for name, values in _LIMITS[target].items()}
-    is_symbolic = target == "adreno" and kind != "quantized" and pick([False, False, False, True])
+    is_symbolic = target == "adreno" and pick([False, False, False, True])
     bounds = {"n": pick([3, 8, 13, 32, 70]), "m": pick([None, None, 5, 40])} if is_symbolic else {}
     return Recipe(
         seed,
