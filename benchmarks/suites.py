@@ -71,4 +71,13 @@ ROW_OPERATORS = (
     "rms-norm:1x4096",
 )
 
-TRANSFORMERS = ("minilm", "vit", "whisper", "mobilevit")
+TRANSFORMERS = (
+    "minilm",
+    "vit",
+    "whisper",
+    "mobilevit",
+    "smollm2-prefill",
+    "smollm2-decode",
+    "smollm2-int4-prefill",
+    "smollm2-int4-decode",
+)

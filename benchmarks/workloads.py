@@ -12,12 +12,22 @@ import onnxruntime
 
 from benchmarks import models
 from benchmarks.layers import Layer
-from benchmarks.models import encoders
+from benchmarks.models import encoders, language
 from benchmarks.operators import Operator
+from examples import llama
 
-TRANSFORMERS = encoders.NAMES
+CHUNK = 128  # tokens in a prefill, and in the cache before a decode step
+BOUNDS = {"sequence": CHUNK, "past": 1024}
+# The weights of each, and how many tokens each run adds. The last run is the one that is timed.
+LANGUAGE_RUNS = {
+    "smollm2-prefill": (None, (CHUNK,)),
+    "smollm2-decode": (None, (CHUNK, 1)),
+    "smollm2-int4-prefill": (llama.Quantization(4, 32), (CHUNK,)),
+    "smollm2-int4-decode": (llama.Quantization(4, 32), (CHUNK, 1)),
+}
+TRANSFORMERS = (*encoders.NAMES, *LANGUAGE_RUNS)
 # Those that are a stack of equal layers.
-STACKS = tuple(name for name, encoder in encoders.ENCODERS.items() if encoder.repository)
+STACKS = (*(name for name, encoder in encoders.ENCODERS.items() if encoder.repository), *LANGUAGE_RUNS)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Workload:
     name: str
     model: onnx.ModelProto  # in fp32
     layer: Layer | Operator | None = None  # None for a network
+    runs: Sequence[dict[str, np.ndarray]] = ()  # of a language model, which keeps its caches between them
 
     @classmethod
     def of_layer(cls, layer: Layer | Operator) -> Workload:
@@ -33,6 +44,10 @@ class Workload:
     @classmethod
     def named(cls, name: str, layers: int | None = None) -> Workload:
         """A network, or what `parse_layer` reads. `layers` cuts a pretrained transformer short."""
+        if name in LANGUAGE_RUNS:
+            quantization, lengths = LANGUAGE_RUNS[name]
+            model = llama.build(quantization=quantization, layers=layers)
+            return cls(name, model, runs=language.seeded_runs(*lengths))
         if name in encoders.NAMES:
             return cls(name, encoders.load(name, layers))
         return cls(name, models.load(name)) if name in models.NAMES else cls.of_layer(parse_layer(name))
@@ -48,6 +63,12 @@ class Workload:
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
+        """For a language model, those of its last run, with the caches that the earlier ones leave."""
+        if self.runs:
+            reference = language.Reference(self.model)
+            for inputs in self.runs[:-1]:
+                reference.run(inputs)
+            return self.runs[-1] | reference.past
         shapes = {
             value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
             for value in self.model.graph.input
@@ -67,7 +88,7 @@ class Workload:
         session = onnxruntime.InferenceSession(
             self.model.SerializeToString(), providers=["CPUExecutionProvider"]
         )
-        return list(session.run(None, self.inputs))
+        return list(session.run(["logits"] if self.runs else None, self.inputs))
 
     def error(self, outputs: Sequence[np.ndarray]) -> float:
         """The largest difference from onnxruntime, as a fraction of the largest value of its output."""

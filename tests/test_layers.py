@@ -1,6 +1,7 @@
 """Imports point one way, as docs/architecture.md lists them."""
 
 import ast
+import functools
 from pathlib import Path
 
 import snaplight
@@ -27,7 +28,12 @@ LAYERS = """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 
 
+@functools.cache
 def imports():
+    return list(find_imports())
+
+
+def find_imports():
     """Each file of the package with each name that it imports, inside its functions too."""
     for path in PACKAGE.rglob("*.py"):
         file = path.relative_to(PACKAGE).with_suffix("")
