@@ -17,7 +17,7 @@ NOMINAL = 128  # the size that an unbounded variable is planned for
 class Extent(int):
     """To Python it is its bound, which plans and storage go by. To TVM it is its `length`.
 
-    It equals only an extent of the same length. A bounded size is written `min(size, bound)`.
+    It equals only an extent of the same length.
     """
 
     length: ir.Expr  # int32
@@ -70,17 +70,27 @@ def extent_of(length: ir.Expr) -> int:
     if isinstance(length, tirx.IntImm):
         return length.value
     length, analyzer = _in_int32(length), Analyzer()
-    bounded = bounded_sizes(length)
-    for size in sizes_in(length):
-        analyzer.bind(size, size_range(size, INT32_MAX if size in bounded else NOMINAL + 1))
+    for size in sizes_in(structural_map(length, (tirx.Max, _at_bound))):
+        analyzer.bind(size, size_range(size, NOMINAL + 1))
     # At least 2, or it would pass for an axis of one point.
     return Extent(max(2, analyzer.const_int_bound(length).max_value), length)
 
 
-def bounded_sizes(root: Any) -> set[ir.Var]:
-    least: list[tirx.Min] = []
-    structural_walk(root, (tirx.Min, least.append))
-    return {one.a for one in least if isinstance(one.a, ir.Var) and isinstance(one.b, tirx.IntImm)}
+def bounded_size(size: ir.Var, bound: int) -> ir.Expr:
+    """A size that carries its range, so that every analysis knows it, and divisions by it need no sign."""
+    return tirx.Max(tirx.Min(size, tirx.const(bound, "int32")), tirx.const(0, "int32"))
+
+
+def _is_bounded_size(expr: tirx.Max) -> bool:
+    return isinstance(expr.a, tirx.Min) and isinstance(expr.a.a, ir.Var) and isinstance(expr.a.b, tirx.IntImm)
+
+
+def _at_bound(expr: tirx.Max) -> ir.Expr:
+    return expr.a.b if _is_bounded_size(expr) else expr
+
+
+def _without_bound(expr: tirx.Max) -> ir.Expr:
+    return tirx.Max(expr.a.a, expr.b) if _is_bounded_size(expr) else expr
 
 
 def is_symbolic(*extents: int) -> bool:
@@ -91,10 +101,7 @@ def ceil_div(extent: int, size: int) -> int:
     count = (extent + (size - 1)) // size
     if isinstance(count, Extent) and count <= 1:
         # TVM misplaces stages under a symbolic loop that it can prove runs once, so the bounds are left out.
-        sizes = bounded_sizes(count.length)
-        return Extent(
-            1, structural_map(count.length, (tirx.Min, lambda one: one.a if one.a in sizes else one))
-        )
+        return Extent(1, structural_map(count.length, (tirx.Max, _without_bound)))
     return count
 
 

@@ -19,14 +19,13 @@ from snaplight.analysis.expressions import (
     cast,
     dtype_of,
     find,
-    index,
     is_call,
     is_static,
     load,
     rewrite,
     shape_of,
 )
-from snaplight.analysis.extents import INT32_MAX, bounded_sizes, sizes_in
+from snaplight.analysis.extents import INT32_MAX
 from snaplight.errors import LoweringError
 
 FLOAT16_MAX = 65504.0
@@ -87,11 +86,7 @@ def narrow_indices(root: Node, narrow: Mapping[Var, Var], extents: Mapping[Var, 
 
     Adreno has no 64-bit integer unit. A value that fits travels up the tree as `Cast(int64, value)`.
     """
-    looped = sizes_in([index(extent) for extent in extents.values()])
-    bounded = bounded_sizes(root) - {*looped, *narrow}
-    analyzer = analyzer_for(
-        {size: INT32_MAX for size in bounded if dtype_of(size) == "int32"} | dict(extents)
-    )
+    analyzer = analyzer_for(extents)
 
     def as_int32(expr: Expr) -> Expr | None:
         if isinstance(expr, tirx.IntImm) and abs(expr.value) <= INT32_MAX:

@@ -264,6 +264,17 @@ def _attention(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return op.permute_dims(builder.emit(op.matmul(op.nn.softmax(scores), value)), [0, 2, 1, 3])
 
 
+def _layer_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form refuses float64."""
+    (data, scale, shift), axes = call.args, list(call.attrs.axes)
+    if tensor_dtype(call.ty) != "float64":
+        return _stock(builder, call)
+    centred = builder.emit(data - op.mean(data, axes, keepdims=True))
+    spread = op.mean(centred * centred, axes, keepdims=True) + relax.const(call.attrs.epsilon, "float64")
+    others = [n for n in range(data.ty.ndim) if n not in [axis % data.ty.ndim for axis in axes]]
+    return centred / op.sqrt(spread) * op.expand_dims(scale, others) + op.expand_dims(shift, others)
+
+
 def _mean(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form turns any integers into int64, against the operator's own type."""
     mean, dtype = builder.normalize(_stock(builder, call)), tensor_dtype(call.ty)
@@ -294,6 +305,7 @@ def scan_without_lockstep(mod: ir.IRModule, _context: object) -> ir.IRModule:
 LEGALIZATIONS: dict[str, Legalization] = {
     "relax.mean": _mean,
     "relax.nn.pad": _pad,
+    "relax.nn.layer_norm": _layer_norm,
     **dict.fromkeys(("relax.reshape", "relax.flatten", "relax.expand_dims"), _reshape),
     **dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), _attention),
     **{f"relax.nn.conv{rank}d": _conv for rank in (1, 2, 3)},

@@ -230,7 +230,8 @@ class Packer:
     ) -> Expr:
         def visit(node: Expr) -> Expr:
             if not isinstance(node, ir.TensorLoad):
-                return analyzer.simplify(node) if dtype_of(node.a) == "int32" and not loads(node) else node
+                is_of_indices = dtype_of(node.a) == "int32" and not loads(node)
+                return analyzer.simplify(_for_a_texel(node, lanes, analyzer)) if is_of_indices else node
             if node.source in self._unstored:
                 return self._unstored[node.source]
             if node.source in self._region.constants:
@@ -254,6 +255,15 @@ class Packer:
             return declared
         dtype, array = self._options.dtype or declared, region.constants.get(tensor)
         return "float32" if dtype == "float16" and array is not None and not suits_float16(array) else dtype
+
+
+def _for_a_texel(test: Expr, lane: Var | None, analyzer: Analyzer) -> Expr:
+    """Without the lane, if the answer changes only between texels. Each lane would branch and read anew."""
+    if lane is None or lane not in variables(test) or isinstance(test, tirx.EQ | tirx.NE):
+        return test
+    slack = test.b - test.a if isinstance(test, tirx.LT | tirx.LE) else test.a - test.b
+    texels = analyzer.simplify((slack - int(isinstance(test, tirx.LT | tirx.GT))) // LANES)
+    return test if lane in variables(texels) else texels >= 0
 
 
 def _constant_layout(at: ir.TensorLoad, lanes: Var | None) -> Layout:

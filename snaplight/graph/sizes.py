@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute
-from snaplight.analysis.extents import sizes_in
+from snaplight.analysis.extents import bounded_size, sizes_in
 from snaplight.analysis.stages import Declined
 
 BOUNDS = "tir_var_upper_bound"  # TVM's attribute, by a variable's name
 
 
 class Sizes:
-    """In a kernel, a size is an int32 parameter, and is written `min(size, bound)`."""
+    """In a kernel, a size is an int32 parameter."""
 
     def __init__(self, func: relax.Function) -> None:
         self._bounds = {str(name): int(bound) for name, bound in func.attrs.get(BOUNDS, {}).items()}
@@ -28,7 +28,7 @@ class Sizes:
                 raise Declined(f"{size.name} has no bound")
             if size not in self._bounded:
                 own = tirx.Var(f"size{len(self._bounded)}", "int32")
-                self._bounded[size] = tirx.Min(own, tirx.const(self._bounds[size.name], "int32"))
+                self._bounded[size] = bounded_size(own, self._bounds[size.name])
                 self.arguments[own] = cast(size, "int32")
         return substitute(length, self._bounded)
 

@@ -59,6 +59,20 @@ def guard_buffer_selects(body: tirx.Stmt) -> tirx.Stmt:
     return rewrite(body, tirx.Select, guard)
 
 
+def name_store_indices(body: tirx.Stmt) -> tirx.Stmt:
+    """Works around TVM, which prints an index's own declarations in the middle of its vector store."""
+
+    def name(store: tirx.BufferStore) -> tirx.Stmt:
+        ramp = store.indices[-1] if store.indices else None
+        if not isinstance(ramp, tirx.Ramp) or not find(ramp.base, tirx.Let):
+            return store
+        first = tirx.Var("first", dtype_of(ramp.base))
+        named = tirx.BufferStore(store.buffer, store.value, [tirx.Ramp(first, ramp.stride, ramp.lanes)])
+        return tirx.stmt_seq(tirx.Bind(first, ramp.base), named)
+
+    return rewrite(body, tirx.BufferStore, name)
+
+
 def texel_stores(loop: tirx.For) -> list[tirx.BufferStore]:
     """The texture stores for which one run of `loop` writes the four lanes of one texel."""
     if not (isinstance(loop.extent, tirx.IntImm) and loop.extent.value == LANES):

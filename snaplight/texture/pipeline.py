@@ -21,7 +21,7 @@ from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
 from snaplight.texture.constants import with_exact_constants
 from snaplight.texture.flat import FLAT, flatten_layers
-from snaplight.texture.lowering import guard_buffer_selects, lower_textures
+from snaplight.texture.lowering import guard_buffer_selects, lower_textures, name_store_indices
 from snaplight.texture.names import with_valid_names
 from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.staging import stage_through_buffers
@@ -151,7 +151,7 @@ def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if len(func.params) > (most := Limits.of(func.attrs["target"]).arguments):
         name = func.attrs["global_symbol"]
         raise LoweringError(f"{name} takes {len(func.params)} arguments, but the target allows {most}")
-    func = with_valid_names(func.with_body(with_exact_constants(func.body)))
+    func = with_valid_names(func.with_body(with_exact_constants(name_store_indices(func.body))))
     if not any(is_texture(getattr(param.ty, "storage_scope", "")) for param in func.params):
         return func
     return func.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(ALWAYS_SAMPLE), func.body))

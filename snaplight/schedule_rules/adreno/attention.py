@@ -98,9 +98,9 @@ class _Chunked:
         self.chunk = Axis.new("chunk", ceil_div(attention.terms.keys.extent, tile.split * tile.keys))
         self._query, self._key = items.offsets[attention.queries], Axis.new("key", tile.keys)
         self._slice = Axis.new("slice", tile.slices(attention.slices.extent))
-        self._sharers = tile.split // tile.key_split  # work-items that sum the same keys' values
+        self._sharers = tile.split // tile.key_split  # work-items in a team
         self._own = items.hold(items.split.var)
-        self._key_share = items.hold(items.split.var // self._sharers)
+        self._team = items.hold(items.split.var // self._sharers)
         self._slice_number = self._slice.var * self._sharers + items.hold(items.split.var % self._sharers)
         self.operands: dict[str, str] = {}  # the reduction that each is read for
         self.blocks = {"origin": items.held}
@@ -153,12 +153,14 @@ class _Chunked:
         return self._add("scores", tile, masked)
 
     def _softmax(self, scores: Stage) -> tuple[Stage, Stage, Expr]:
-        """A chunk's highest score, the exponentials below it, and the sum of a work-item's own."""
+        """The highest of a team's scores in a chunk, the exponentials below it, and the sum of a work-item's own."""
         items, query, key = self.items, self._query, self._key
         highest = functools.reduce(tirx.Max, (read(scores, {key: n}) for n in range(key.extent)))
         peaks = self._share("peaks", self._in_chunk, [query], highest)
-        source, sources = self._sources(items.split.extent)
-        peak = self._add("peak", [query], self._from(peaks, source), Fold(sources, tirx.Max, LOWEST))
+        source, sources = self._sources(self._sharers)
+        peak = self._add(
+            "peak", [query], self._from(peaks, self._teammate(source)), Fold(sources, tirx.Max, LOWEST)
+        )
         powers = self._add("powers", [key, query], tirx.exp(read(scores) - read(peak)))
         mass = functools.reduce(tirx.Add, (read(powers, {key: n}) for n in range(key.extent)))
         return peak, self._share("weights", self._in_chunk, [key, query], read(powers)), mass
@@ -169,7 +171,7 @@ class _Chunked:
             self._attention.reduction.lane,
             Axis.new("step", self._sharers),
         )
-        scorer = step.var * self._tile.key_split + self._key_share
+        scorer = self._teammate(step.var)
         last = attention.slices.extent - 1
         value = substitute(attention.terms.value, {attention.slices.var: tirx.min(self._slice_number, last)})
         values = self._add("values", [step, self._key, self._slice, lane], self._at_key(value, scorer)[0])
@@ -180,7 +182,7 @@ class _Chunked:
             "partial", [self._query, self._slice, lane], product, sum_over([step, self._key], product)
         )
 
-    def _merge(self, peak: Stage, mass: Expr, partial: Stage) -> tuple[Stage, Stage]:
+    def _merge(self, peak: Stage, mass: Expr, partial: Stage) -> tuple[Stage, Stage, Stage]:
         """One reduction over the chunks, whose sums are relative to the highest score so far."""
         axes, lane = (*self.items.work_item, self._query), self._attention.reduction.lane
         top = in_registers("top", axes, read(peak), Fold((self.chunk,), tirx.Max, LOWEST))
@@ -205,26 +207,23 @@ class _Chunked:
             for n, i in np.ndindex(self._slice.extent, lane.extent)
         ]
         self.blocks["running"] = [masses, *elements, top]  # the others use the old `top`
-        return masses, sums
+        return top, masses, sums
 
-    def _finish(self, masses: Stage, sums: Stage) -> None:
+    def _finish(self, top: Stage, masses: Stage, sums: Stage) -> None:
         attention, items, tile = self._attention, self.items, sums.axes[-3:]
-        pooled = self._share("masses", items.work_item, [self._query], read(masses))
+        source, sources = self._sources(self._sharers)
+        pooled = self._from(
+            self._share("masses", items.work_item, [self._query], read(masses)), self._teammate(source)
+        )
+        mass = self._total("team_mass", [self._query], pooled, sum_over(sources, ZERO))
         if self._tile.key_split > 1:
-            sums = self._share("pool", items.work_item, tile, read(sums))
-        source, sources = self._sources(items.split.extent)
-        mass = items.stage("total_mass", [self._query], self._from(pooled, source), sum_over(sources, ZERO))
-        self.blocks["total_mass"] = [mass]
-        if self._tile.key_split > 1:
-            source, sources = self._sources(self._tile.key_split)
-            share = self._from(sums, source * self._sharers + self._own % self._sharers)
-            self.blocks["total"] = [sums := items.stage("total", tile, share, sum_over(sources, ZERO))]
+            mass, sums = self._across_teams(top, mass, sums)
         total = read(sums) / read(mass)
         if attention.terms.zero_if_masked:
             total = tirx.Select(read(mass) > ZERO, total, ZERO)
         position, tests = items.owned([self._query.var])
         if self._tile.key_split > 1:
-            tests.append(tirx.EQ(self._key_share, index(0)))
+            tests.append(tirx.EQ(self._team, index(0)))
         if self._slice.extent * self._sharers > attention.slices.extent:
             tests.append(self._slice_number < attention.slices.extent)
         position |= {attention.slices.var: self._slice_number, attention.reduction.total: total}
@@ -232,6 +231,26 @@ class _Chunked:
             one.substituting(position, (*items.work_item, *tile)) for one in attention.reduction.outputs
         )
         self.blocks["store"] = [replace(one, condition=all_of([*tests, one.condition])) for one in stores]
+
+    def _across_teams(self, top: Stage, mass: Stage, sums: Stage) -> tuple[Stage, Stage]:
+        own = {"tops": top, "team_masses": mass, "team_sums": sums}
+        shared = [
+            self._share(name, self.items.work_item, one.axes[3:], read(one)) for name, one in own.items()
+        ]
+        team, teams = self._sources(self._tile.key_split)
+        peer = team * self._sharers + self._own % self._sharers
+        their_top, their_mass, their_sums = (self._from(one, peer) for one in shared)
+        highest = self._total("highest", [self._query], their_top, Fold(teams, tirx.Max, LOWEST))
+        scale, fold = tirx.exp(their_top - read(highest)), sum_over(teams, ZERO)
+        mass = self._total("total_mass", [self._query], their_mass * scale, fold)
+        return mass, self._total("total", sums.axes[3:], their_sums * scale, fold)
+
+    def _total(self, name: str, axes: Sequence[Axis], term: Expr, fold: Fold) -> Stage:
+        self.blocks[name] = [self.items.stage(name, axes, term, fold)]
+        return self.blocks[name][0]
+
+    def _teammate(self, number: Expr) -> Expr:
+        return self._team * self._sharers + number
 
     def _sources(self, count: int) -> tuple[Expr, tuple[Axis, Axis]]:
         """Axes over `count` work-items, a power of two. The second is unrolled."""

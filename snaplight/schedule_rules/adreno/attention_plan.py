@@ -27,7 +27,7 @@ EXPONENTIAL_OPERATIONS = 4
 class AttentionTile(NamedTuple):
     """`split` work-items share some queries, and go through the keys a chunk at a time.
 
-    Each scores `keys` of a chunk. Then it sums some slices of the values, for one in `key_split` keys.
+    They form `key_split` teams. Each scores `keys` of a chunk, then sums some slices of its team's values.
     """
 
     queries: Count
@@ -106,7 +106,7 @@ def plan_attention(problem: AttentionProblem, chip: Chip, limits: Limits) -> tup
 
 def _grid(problem: AttentionProblem, tile: AttentionTile) -> Grid:
     threads = tile.split * tile.group_tiles
-    floats = tile.queries * (2 + tile.keys + (tile.key_split > 1) * tile.slices(problem.slices) * LANES)
+    floats = tile.queries * (2 + tile.keys + (tile.key_split > 1) * (2 + tile.slices(problem.slices) * LANES))
     groups = np.ceil(problem.batch * np.ceil(problem.queries / tile.queries) / tile.group_tiles)
     return Grid(groups, threads, (tile.split > 1) * threads * floats * FLOAT_BYTES)
 
@@ -120,7 +120,7 @@ def _work(problem: AttentionProblem, tile: AttentionTile) -> Work:
     weighing = problem.value * (steps * tile.keys * slices)
     chunk, sums = scoring + weighing, tile.queries * slices * LANES
     operations = scores * (problem.depth * problem.part + EXPONENTIAL_OPERATIONS) + steps * tile.keys * sums
-    operations += tile.queries * (tile.split + 2 * EXPONENTIAL_OPERATIONS) + 3 * sums
+    operations += tile.queries * (steps + 2 * EXPONENTIAL_OPERATIONS) + 3 * sums
     operations = (
         operations
         + chunk.operations
@@ -128,8 +128,8 @@ def _work(problem: AttentionProblem, tile: AttentionTile) -> Work:
         + (problem.depth + steps) * STEP_OPERATIONS
     )
     # Each of these is a read or a write of a float for every query.
-    exchanges = (tile.split > 1) * (chunks * (tile.split + tile.keys * (steps + 1)) + tile.split)
-    pooled = (tile.key_split > 1) * tile.key_split * sums
+    exchanges = (tile.split > 1) * (chunks * (steps + tile.keys * (steps + 1)) + steps)
+    pooled = (tile.key_split > 1) * tile.key_split * (sums + 4 * tile.queries)
     return Work(
         half_operations=0,
         full_operations=chunks * operations + pooled + START_OPERATIONS,
