@@ -240,3 +240,14 @@ def test_a_maximum_of_minus_infinities_is_minus_infinity(dtype):
     x = np.full((1, 6, 5, 5), -np.inf, dtype)
     for result in run(sl.compile(relax_module(pools, x=relax.TensorType(x.shape, dtype))), x):
         np.testing.assert_array_equal(result, -np.inf)
+
+
+@pytest.mark.parametrize("shape", [(700,), (3, 50)], ids=str)
+def test_a_running_sum_along_the_last_axis(shape):
+    net = Net()
+    net.check(net.CumSum(net.input(*shape), np.array(-1)))
+
+
+def test_layer_norm_in_float64():
+    net = Net("float64")
+    net.check(net.LayerNormalization(net.input(2, 10), net.random(10), net.random(10)))

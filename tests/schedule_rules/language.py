@@ -3,6 +3,7 @@
 import numpy as np
 from tvm import te, tirx, topi
 
+import snaplight as sl
 from tests.support import prim_func, random
 
 GROUP = 32
@@ -68,3 +69,11 @@ def attended(q, k, v, causal=False):
     scores = q.astype("float64") @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
     visible = np.tri(*scores.shape[-2:], k.shape[-2] - q.shape[-2], bool) | (not causal)
     return softmax(np.where(visible, scores, -np.inf)) @ v
+
+
+def with_plans(rule, func, count, target="adreno-740"):
+    """The function as scheduled by `count` plans from all along the rule's list."""
+    matched = rule.match(func)
+    plans = rule.plan(matched, sl.target(target))
+    for number in np.unique(np.linspace(0, len(plans) - 1, count).astype(int)):
+        yield rule.schedule(matched, plans[number]).mod["main"]

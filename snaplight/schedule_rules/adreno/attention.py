@@ -153,8 +153,8 @@ class _Chunked:
         return self._add("scores", tile, masked)
 
     def _softmax(self, scores: Stage) -> tuple[Stage, Stage, Expr]:
-        """The highest of a team's scores in a chunk, the exponentials below it, and the sum of a work-item's own."""
-        items, query, key = self.items, self._query, self._key
+        """A team's highest score in a chunk, the exponentials below it, and a work-item's sum of those."""
+        query, key = self._query, self._key
         highest = functools.reduce(tirx.Max, (read(scores, {key: n}) for n in range(key.extent)))
         peaks = self._share("peaks", self._in_chunk, [query], highest)
         source, sources = self._sources(self._sharers)
