@@ -37,6 +37,8 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         try:
             with draft.open("xb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
             if place.exists():
                 shutil.copymode(place, draft)
             draft.replace(place)

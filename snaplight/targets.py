@@ -187,6 +187,7 @@ def _config_of(name: str | Target) -> dict[str, Any]:
 _HEXAGON_LLVM_OPTIONS = (
     "-hexagon-vector-combine:bool=0",  # its realigning of vector accesses adds instructions to inner loops
     "-rotation-max-header-size:uint=64",  # or a loop with over 16 accumulators is no hardware loop
+    "-rdf-bb-limit:uint=40",  # spares the argument checks two slow passes that gain nothing there
 )
 
 

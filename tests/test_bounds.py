@@ -3,13 +3,16 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
 import snaplight as sl
 from snaplight.cli import main
+from snaplight.records import read_records
 from snaplight.runtime.opencl import OpenCLRunner
+from snaplight.tuning.measurers import Identity
 from tests.support import assert_close, conv2d, prim_func, random, relax_module, run
 
 N, M = (tirx.Var(name, "int64") for name in "nm")
@@ -163,6 +166,41 @@ def test_a_saved_plan_keeps_its_bounds(model, tmp_path, capsys):
     assert (record["bounds"], record["outputs"][0]["shape"]) == ({"n": 200, "m": 9}, [28, 3])
     assert main(["run", str(path), "--shape", "x=201,8"]) == 2
     assert "the bound of 'n' is 200" in capsys.readouterr().err
+
+
+def test_any_text_names_a_size():
+    name = 'rows "/é\n*/'
+    proto = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> g (float[N] x) => (float[M] y) {y = Softmax(x)}'
+    )
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    x = random((5,))
+    assert_close(sl.compile(proto, bounds={name: 9}).run({"x": x})[0], np.exp(x) / np.exp(x).sum())
+
+
+def test_tuning_measures_at_the_bounds_and_steers_the_bounded_compile(tmp_path):
+    class Measurer:
+        """Runs each plan, and calls every one cheaper than the last."""
+
+        loaded = 0
+
+        def identify(self):
+            return Identity("fake", "adreno-740", exact=True)
+
+        def load(self, plan):
+            assert not plan.sizing.bounds
+            self.loaded += 1
+            runner = OpenCLRunner(plan)
+            runner.profile = lambda *_, cost=1 / self.loaded: [cost]
+            return runner
+
+    weights, records = random((16, 16)), tmp_path / "records"
+    mod = relax_module(lambda x: op.matmul(x, relax.const(weights)), x=(N, 16))
+    sl.tune(mod, records=records, trials=2, bounds={"n": 24}, measurer=Measurer())
+    assert [record.failure for record in read_records(records)] == [None] * 3
+    model, x = sl.compile(mod, bounds={"n": 24}, records=records), random((5, 16))
+    assert any(kernel.tuned for kernel in model.kernels)
+    assert_close(run(model, x)[0], x @ weights)
 
 
 def test_on_hexagon_bounds_check_the_inputs():

@@ -227,6 +227,15 @@ def bad_files():
     np.save("flat.npy", np.ones(3, np.float32))
     np.savez("archive.npz", x=np.ones(3))
     onnx.save(conv(), "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    Path("inner").mkdir()
+    for name, location in [
+        ("above", "../weights"),
+        ("absolute", str(Path("weights").absolute())),
+        ("lost", "gone"),
+    ]:
+        model = onnx.load("split.onnx", load_external_data=False)
+        model.graph.initializer[0].external_data[0].value = location
+        Path("inner", f"{name}.onnx").write_bytes(model.SerializeToString())
 
 
 @pytest.mark.parametrize(
@@ -240,6 +249,10 @@ def bad_files():
         ("run missing\n[/b].onnx", "cannot read missing\\n[/b].onnx"),
         ("run cut.onnx", "cut.onnx is not a complete ONNX model"),
         ("explain x.npy --json", "x.npy is not a complete ONNX model"),
+        ("run inner", "cannot read inner"),
+        ("run inner/lost.onnx", "cannot read the external data of inner/lost.onnx"),
+        ("run inner/above.onnx", "outside the directory"),
+        ("run inner/absolute.onnx", "absolute path"),
         ("run conv.onnx --target mali", "unknown target 'mali'"),
         ("run conv.onnx --dtype int8", "'int8'"),
         ("run conv.onnx --accumulate half", "'half'"),

@@ -1,6 +1,7 @@
 """`snaplight.compile` and its model, on Relax modules and PrimFuncs."""
 
 import numpy as np
+import onnx
 import pytest
 import tvm
 from tvm import relax, te, tirx, topi
@@ -8,6 +9,8 @@ from tvm.relax import op
 from tvm.script import tirx as T
 
 import snaplight as sl
+from snaplight.graph import sources
+from snaplight.hexagon.pointers import word_at
 from tests.support import assert_close, conv2d, prim_func, random, relax_module
 
 WEIGHTS = random((4, 3, 3, 3))
@@ -98,6 +101,27 @@ def test_the_one_function_need_not_be_main(kind, wrap):
     model = sl.compile(wrap(func))
     assert_close(model.run({"x": random((2, 3, 4))})[0], 2 * random((2, 3, 4)))
     assert len(model.plan.launches) <= 2
+
+
+def test_a_pointer_table_needs_its_storage(tmp_path):
+    table = te.placeholder((2,), "uint32", "table")
+    model = sl.compile(prim_func(table, te.compute((2,), lambda i: word_at(table[i], i))), "hexagon-v68")
+    model.export(tmp_path / "f.plan")
+    for one in (model, sl.load(tmp_path / "f.plan")):
+        with pytest.raises(sl.InputError, match=r"'table' is a pointer table.*tables="):
+            one.run({"table": np.array([128, 256], "uint32")})
+
+
+def test_a_graph_past_the_limit_is_refused_at_once(monkeypatch):
+    proto = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> g (float x) => (float y) {y = Neg(x)}'
+    )
+    proto.graph.node.extend([proto.graph.node[0]] * sources.MOST_OPERATORS)
+    with pytest.raises(sl.ModelError, match="100,001 operators, and the limit is 100,000"):
+        sl.compile(proto)
+    monkeypatch.setattr(sources, "MOST_OPERATORS", 2)
+    with pytest.raises(sl.ModelError, match="the limit is 2"):
+        sl.compile(relax_module(lambda x: op.exp(op.exp(op.exp(x))), x=(2,)))
 
 
 @T.prim_func(s_tir=True)

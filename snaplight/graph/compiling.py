@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import s_tir, tirx
@@ -32,6 +32,7 @@ from snaplight.graph.reports import KernelReport
 from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.graph.steps import with_step
+from snaplight.hexagon.pointers import pointer_tables
 from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.replay import Progress
 from snaplight.runtime.sizing import Sizing
@@ -66,7 +67,7 @@ def compile_source(
             plan = _plan_function(builder, source, shapes, bounds, target, options)
             return Compiled(plan, tuple(builder.reports), tuple(builder.calls))
         graphs = [Graph.of(source, shapes, bounds, caches or {}, target, options)]
-        if isinstance(added := graphs[0].sizing.added, str):
+        if added := graphs[0].stepping_size:
             # Tiles that suit many positions would waste most of their work on one.
             one = {name: [1 if dim == added else dim for dim in shape] for name, shape in shapes.items()}
             others = {size: bound for size, bound in bounds.items() if size != added}
@@ -147,7 +148,10 @@ def _plan_function(
     inputs, outputs = (
         [(name, tensors[buffers[name]]) for name in side] for side in (source.inputs, source.outputs)
     )
-    return builder.finish(inputs, outputs)
+    tables = set(pointer_tables(func))
+    return replace(
+        builder.finish(inputs, outputs), tables=tuple(name for name, one in buffers.items() if one in tables)
+    )
 
 
 def _with_scopes(func: tirx.PrimFunc, limits: Limits) -> tirx.PrimFunc:

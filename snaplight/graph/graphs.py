@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from tvm.sym import Analyzer
 from tvm.target import Target
 
 from snaplight.errors import InputError, ModelError
+from snaplight.graph.caches import keep_caches
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.inspections import answer_inspections
 from snaplight.graph.interpreting import conditions_of, extents_of, sizes_of
@@ -19,7 +19,7 @@ from snaplight.graph.options import Options
 from snaplight.graph.pipeline import to_kernels
 from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import OnnxSource, RelaxSource
-from snaplight.runtime.formulas import Extent
+from snaplight.runtime.formulas import Extent, Formula
 from snaplight.runtime.sizing import Sizing
 
 
@@ -48,10 +48,20 @@ class Graph:
         if caches:
             outputs = source.outputs or _numbered(len(_results(main)))
             cached = {inputs.index(name): _position(output, outputs) for name, output in caches.items()}
-            mod = importlib.import_module("snaplight.graph.caches").keep_caches(mod, cached)
+            mod = keep_caches(mod, cached)
             sizing = Sizing(bounds, *_growth(main, cached))
         conditions = tuple(conditions_of(main))
         return cls(to_kernels(mod, target, options), inputs, source.outputs, cached, sizing, conditions)
+
+    @property
+    def stepping_size(self) -> str | None:
+        """The size that a run adds to the caches, if it may be 1."""
+        if not isinstance(added := self.sizing.added, str):
+            return None
+        floors = (
+            one.left for one in self.conditions if isinstance(one, Formula) and one[::2] == ("<=", added)
+        )
+        return None if any(isinstance(least, int) and least > 1 for least in floors) else added
 
     def output_names(self, count: int) -> list[str]:
         """Of the `count` that are not caches."""

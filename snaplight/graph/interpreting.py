@@ -12,6 +12,7 @@ from tvm import ir, relax, te, tirx
 
 from snaplight.analysis.expressions import find, is_call
 from snaplight.errors import ModelError
+from snaplight.graph.caches import CACHE, is_packed_call
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.launches import PlanBuilder, Tensor
 from snaplight.graph.region import array_of, tensor_dtype
@@ -19,7 +20,6 @@ from snaplight.runtime.formulas import Extent, combine
 from snaplight.runtime.replay import Progress
 
 _VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
-_CACHE = "snaplight.cache"
 _LOWER_BOUNDS = "tir_var_lower_bound"
 
 
@@ -59,10 +59,9 @@ class Interpreter:
             return self._evaluate(expr.tuple_value)[expr.index]
         if is_call(expr, "call_tir") or is_call(expr, "call_tir_inplace"):
             return self._call(expr)
-        packed = getattr(expr.args[0], "global_symbol", "") if is_call(expr, "call_pure_packed") else ""
-        if packed == _VIEW:
+        if is_packed_call(expr, _VIEW):
             return replace(self._evaluate(expr.args[1]), shape=self._evaluate(expr.args[2]))
-        if packed == _CACHE:
+        if is_packed_call(expr, CACHE):
             if (position := self._evaluate(expr.args[1])) not in self.caches:
                 self.caches[position] = self._new_tensor(expr.ty, "a cache")
             return self.caches[position]

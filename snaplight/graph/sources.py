@@ -14,13 +14,15 @@ from tvm import ir, relax, tirx
 from tvm.sym import Analyzer
 
 from snaplight.analysis.accesses import overwritten_params, written_params
-from snaplight.analysis.expressions import cast, dtype_of, index, variables
+from snaplight.analysis.building import specialized
+from snaplight.analysis.expressions import cast, dtype_of, find, index, variables
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
 from snaplight.graph.region import tensor_dtype
 from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes
+from snaplight.graph.sizes import BOUNDS
 
-UPPER_BOUNDS = "tir_var_upper_bound"  # TVM's own attribute
+MOST_OPERATORS = 100_000  # which take minutes to compile
 
 AnyModel: TypeAlias = str | os.PathLike | onnx.ModelProto | tvm.IRModule | relax.Function | tirx.PrimFunc
 
@@ -63,7 +65,7 @@ class RelaxSource:
         values = {var: sizes[value] if isinstance(value, str) else value for var, value in symbols.items()}
         mod = relax.transform.BindSymbolicVars(values, "main")(self.mod) if values else self.mod.clone()
         if bounds:
-            mod["main"] = mod["main"].with_attr(UPPER_BOUNDS, dict(bounds))
+            mod["main"] = mod["main"].with_attr(BOUNDS, dict(bounds))
         return mod
 
     @property
@@ -113,7 +115,9 @@ Source = OnnxSource | RelaxSource | PrimFuncSource
 
 def source_of(model: AnyModel) -> Source:
     if isinstance(model, str | os.PathLike | onnx.ModelProto):
-        return OnnxSource(read_onnx(model))
+        proto = read_onnx(model)
+        _check_length(len(proto.graph.node) + sum(len(one.node) for one in proto.functions))
+        return OnnxSource(proto)
     if isinstance(model, relax.Function | tirx.PrimFunc):
         model = tvm.IRModule({"main": model})
     if not isinstance(model, tvm.IRModule):
@@ -129,6 +133,7 @@ def source_of(model: AnyModel) -> Source:
     entry = entries.get("main") or next(iter(entries.values()))
     if isinstance(entry, tirx.PrimFunc):
         return PrimFuncSource(entry)
+    _check_length(len(find(list(entries.values()), relax.Binding)))
     mod = model.clone()
     for name, func in entries.items():
         mod[name] = func.without_attr("global_symbol")  # so that it is inlined if called, and else dropped
@@ -136,11 +141,16 @@ def source_of(model: AnyModel) -> Source:
     return RelaxSource(mod)
 
 
+def _check_length(operators: int) -> None:
+    if operators > MOST_OPERATORS:
+        raise ModelError(f"the model has {operators:,} operators, and the limit is {MOST_OPERATORS:,}")
+
+
 def with_values(
     func: tirx.PrimFunc, values: Mapping[ir.Var, float], sizes: Collection[ir.Var] = ()
 ) -> tirx.PrimFunc:
     """The function with these extents and scalar parameters fixed. Its shapes may still use `sizes`."""
-    func = _specialized(func, {var: tirx.const(value, dtype_of(var)) for var, value in values.items()})
+    func = specialized(func, {var: tirx.const(value, dtype_of(var)) for var, value in values.items()})
     # A launch plan's tensors are compact, which fixes any strides and offsets that the function leaves open.
     wanted, analyzer = [], Analyzer()
     for param in filter(tirx.is_buffer_var, func.params):
@@ -159,15 +169,7 @@ def with_values(
             raise ModelError(
                 f"parameter {param.name!r} has strides or an offset, and a launch plan's tensors are compact"
             )
-    return _specialized(func, opened)
-
-
-def _specialized(func: tirx.PrimFunc, values: Mapping[ir.Var, ir.Expr]) -> tirx.PrimFunc:
-    """Only `specialize` reaches the variables in buffers' types, and it takes only parameters."""
-    if not values:
-        return func
-    params = list(dict.fromkeys([*func.params, *values]))
-    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).specialize(values)
+    return specialized(func, opened)
 
 
 def _named(params: Sequence[ir.Var]) -> dict[str, ir.Var]:

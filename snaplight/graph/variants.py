@@ -19,7 +19,8 @@ from snaplight.graph.shapes import (
     unknown_input,
     with_sizes,
 )
-from snaplight.graph.sources import UPPER_BOUNDS, PrimFuncSource, Source
+from snaplight.graph.sizes import BOUNDS
+from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.runtime.formulas import format_shape
 from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
@@ -84,5 +85,5 @@ def _checked_caches(caches: Caches | None, shapes: Mapping[str, Shape], bounds: 
 def _stated_bounds(source: Source, shapes: Mapping[str, Shape]) -> dict[str, int]:
     """Those in the model's own attribute, for the dimensions that are still symbolic."""
     dims = {dim for shape in shapes.values() for dim in shape}
-    stated = source.attributes.get(UPPER_BOUNDS, {}) if source.attributes else {}
+    stated = source.attributes.get(BOUNDS, {}) if source.attributes else {}
     return checked_bounds({str(size): int(bound) for size, bound in stated.items() if size in dims})

@@ -44,6 +44,9 @@ class Executor:
             raise InputError("tables must map inputs to inputs of a model for Hexagon")
         if not self._hexagon:
             return self._runner(device).run(arrays)
+        for name in self.plan.tables:
+            if name not in (tables or {}):
+                raise InputError(f"input {name!r} is a pointer table: name its storage with tables=")
         pointers = {memories[table]: memories[storage] for table, storage in (tables or {}).items()}
         result = self._emulator(self._hexagon, device).run(arrays, tables=pointers)
         self.packets = result.packets

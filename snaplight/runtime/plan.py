@@ -136,6 +136,7 @@ class LaunchPlan:
     caches: Mapping[str, int] = field(default_factory=dict)  # the memory of each, by its input's name
     # For a run that adds one position to the caches. It has the same kernels, memories and constants.
     step: LaunchPlan | None = None
+    tables: tuple[str, ...] = ()  # on Hexagon, the inputs whose entries a kernel follows as pointers
 
     @property
     def routes(self) -> tuple[LaunchPlan, ...]:

@@ -72,6 +72,8 @@ def write_plan(
     }
     if plan.caches:
         manifest["caches"] = [{"name": name, "memory": memory} for name, memory in plan.caches.items()]
+    if plan.tables:
+        manifest["tables"] = plan.tables
     if plan.step:
         manifest["step"] = _route_record(plan.step)
     with replacing(os.fspath(path)) as file, zipfile.ZipFile(file, "w") as archive:
@@ -170,7 +172,11 @@ def _plan(manifest: Record, archive: zipfile.ZipFile) -> LaunchPlan:
     caches = {_of(str, one["name"]): _holder(one, 0, memories) for one in manifest.get("caches", ())}
     shared = LaunchPlan(kernels, memories, constants, (), (), (), caches=caches)
     step = _route(manifest["step"], shared) if "step" in manifest else None
-    return replace(_route(manifest, shared), step=step)
+    tables = tuple(_of(str, name) for name in manifest.get("tables", ()))
+    plan = replace(_route(manifest, shared), step=step, tables=tables)
+    if step and not (len(step.inputs) == len(plan.inputs) and {*step.sizing.bounds} <= {*plan.sizing.bounds}):
+        raise ValueError("the step is another model's")
+    return plan
 
 
 def _route(record: Record, shared: LaunchPlan) -> LaunchPlan:

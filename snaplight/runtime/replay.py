@@ -20,6 +20,7 @@ from snaplight.runtime.formulas import evaluate
 from snaplight.runtime.inputs import checked_inputs
 from snaplight.runtime.memory import Allocation, allocate
 from snaplight.runtime.plan import LaunchPlan, Scalar
+from snaplight.runtime.sharing import Arena, Pool
 
 Progress = Callable[[int, int], None]
 
@@ -99,7 +100,15 @@ class Replay:
         return built
 
     def _allocate(self) -> dict[int, Allocation]:
-        memories = allocate(self._backend, self.plan, self.sharing)
+        try:
+            memories = allocate(self._backend, self.plan, self.sharing)
+            self._backend.finish()
+        except (cl.Error, DriverError):
+            if not isinstance(self.sharing, Arena):
+                raise
+            # A device may align images over buffers more coarsely than an arena, and pyopencl cannot ask it.
+            self.sharing = Pool.of(self.plan)
+            memories = allocate(self._backend, self.plan, self.sharing)
         for index, array in self.plan.constants.items():
             memories[index].write(memories[index].stage(array, constant=True))
         self._backend.finish()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from snaplight.runtime.plan import Buffer, Image, LaunchPlan, Memory
 
 # What a 2-D image over a buffer needs on Adreno and on Intel's CPU runtime, or a multiple of it.
@@ -59,17 +61,19 @@ class Arena:
     @classmethod
     def of(cls, plan: LaunchPlan) -> Arena:
         """Largest first, each at the lowest offset that is free for its whole life."""
-        lives, offsets, end = lifetimes(plan), {}, 1
-        taken: list[list[tuple[int, int]]] = [[] for _ in _steps(plan)]
-        for number in sorted(lives, key=lambda n: -span_bytes(plan.memories[n])):
-            size, offset = round_up(span_bytes(plan.memories[number]), START_ALIGNMENT), 0
-            for start, stop in sorted({span for step in lives[number] for span in taken[step]}):
-                if start < offset + size:
-                    offset = max(offset, stop)
-            offsets[number], end = offset, max(end, offset + size)
-            for step in lives[number]:
-                taken[step].append((offset, offset + size))
-        return cls(offsets, end)
+        lives, offsets = lifetimes(plan), {}
+        placed = np.zeros((len(lives), 4), np.int64)  # the steps and the bytes of each, as ranges
+        for count, number in enumerate(sorted(lives, key=lambda n: -span_bytes(plan.memories[n]))):
+            life, size = lives[number], round_up(span_bytes(plan.memories[number]), START_ALIGNMENT)
+            born, dead, starts, stops = placed[:count].T
+            rivals = np.flatnonzero((born < life.stop) & (life.start < dead))
+            rivals = rivals[np.argsort(starts[rivals])]
+            # A gap opens where all the rivals so far have ended. The last one never closes.
+            opens = np.maximum.accumulate(np.append(0, stops[rivals]))
+            fits = np.append(opens[:-1] + size <= starts[rivals], True)
+            offsets[number] = offset = int(opens[fits.argmax()])
+            placed[count] = life.start, life.stop, offset, offset + size
+        return cls(offsets, int(placed[:, 3].max(initial=1)))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Saved launch plans. `version1.plan` stands for users' files: never write it again."""
+"""Saved launch plans. Those beside this file stand for users' files: never write them again."""
 
 import json
 import subprocess
@@ -18,13 +18,15 @@ from snaplight.runtime.plan_file import read_plan, write_plan
 from tests.support import assert_close, conv2d, prim_func, random
 
 VERSION_1 = Path(__file__).with_name("version1.plan")  # y = conv2d(x, WEIGHT), padded by 1
+# past grows by x @ WEIGHT[:, :, 0, 0].T, and y is the sum of its rows
+VERSION_2 = Path(__file__).with_name("version2.plan")
 WEIGHT = (np.arange(288, dtype="float32").reshape(4, 8, 3, 3) % 7 - 3) / 4
 X = random((1, 8, 3, 3))
 Y = conv2d(X, WEIGHT, padding=(1, 1, 1, 1))
 
 
-def edited(path, change):
-    with zipfile.ZipFile(VERSION_1) as old, zipfile.ZipFile(path, "w") as new:
+def edited(path, change, original=VERSION_1):
+    with zipfile.ZipFile(original) as old, zipfile.ZipFile(path, "w") as new:
         first, *rest = old.namelist()
         change(manifest := json.loads(old.read(first)))
         new.writestr(first, json.dumps(manifest))
@@ -38,6 +40,32 @@ def test_version_1_runs():
     assert_close(model.run({"x": X})[0], Y)
     assert len(model.profile({"x": X}, 1)) == len(model.kernels)
     assert "conv" in model.report()
+
+
+def test_version_2_runs():
+    model, rows = sl.load(VERSION_2), random((6, 8))
+    for start, stop in [(0, 3), (3, 4), (4, 6)]:
+        (y,) = model.run({"x": rows[start:stop]})
+        assert_close(y, (rows[:stop] @ WEIGHT[:, :, 0, 0].T).sum(0))
+    assert model.cached == 6 and "When 'new' is 1" in model.report()
+    with pytest.raises(sl.InputError, match="the bound of 'new' is 4"):
+        model.run({"x": rows})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda plan: plan["inputs"][0].update(shape=["other", 8]),
+        lambda plan: plan["inputs"][0].update(shape=[["**", "new", 2], 8]),
+        lambda plan: plan["sizing"]["bounds"].update(new=999),
+        lambda plan: plan["sizing"].update(length="other"),
+        lambda plan: plan["caches"][0].update(memory=99),
+        lambda plan: plan["step"].update(inputs=[]),
+    ],
+)
+def test_damaged_sizes_are_refused(tmp_path, change):
+    with pytest.raises(sl.ModelError, match="damaged"):
+        sl.load(edited(tmp_path / "net.plan", change, VERSION_2))
 
 
 def test_the_command_runs_it_without_tvm(tmp_path):

@@ -1,6 +1,7 @@
 """Tensors share storage only when their lives do not overlap."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +9,14 @@ from hypothesis import strategies as st
 
 import snaplight as sl
 from benchmarks import models
-from snaplight.runtime.opencl import OpenCLRunner
+from snaplight.runtime.backend import DriverError
+from snaplight.runtime.checks import sharing_on
+from snaplight.runtime.devices import find_device
+from snaplight.runtime.opencl import OpenCLRunner, _LocalBackend
 from snaplight.runtime.plan import Buffer, Image, Launch, LaunchPlan, Port
 from snaplight.runtime.sharing import Arena, Pool, lifetimes, live_peak_bytes, span_bytes
+from tests.runtime.test_opencl import scale_plan
+from tests.support import assert_close, random
 
 MEMORIES = st.builds(Buffer, st.integers(0, 20000)) | st.builds(
     Image, st.sampled_from([7, 70]), st.sampled_from([3, 9]), st.just(1), st.just("float16"), st.just(False)
@@ -51,3 +57,15 @@ def test_a_network_takes_little_more_than_its_live_tensors(name):
 def test_the_runner_uses_one_buffer_where_the_device_allows():
     plan = sl.compile(models.load("squeezenet", size=96)).plan
     assert isinstance(OpenCLRunner(plan, "intel").sharing, Arena)
+
+
+def test_a_device_that_refuses_the_arenas_alignment_gets_separate_objects(monkeypatch):
+    def refusing(*_):
+        raise DriverError("clCreateSubBuffer failed: MISALIGNED_SUB_BUFFER_OFFSET")
+
+    monkeypatch.setattr(_LocalBackend, "sub_buffer", refusing)
+    plan, x = replace(scale_plan((1024,)), memories=(Buffer(4096),) * 3), random((1024,))
+    assert isinstance(sharing_on(plan, find_device("intel")), Arena)
+    runner = OpenCLRunner(plan, "intel")
+    assert isinstance(runner.sharing, Pool)
+    assert_close(runner.run([x])[0], 6 * x)
