@@ -11,7 +11,7 @@ from snaplight.graph.contractions import find_contraction
 from snaplight.graph.region import Region, is_too_large, readers_of
 
 # One work-group maps a whole row, so a few long rows are better left to several launches.
-MOST_LONE_ROW, LEAST_ROWS = 1 << 14, 64
+MOST_LONE_ROW, LEAST_ROWS = 1 << 18, 64
 MOST_STAGES = 24
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 from tvm import ir, tirx
+from tvm.ir import prim
 from tvm.sym import Analyzer
 
 from snaplight.analysis.building import function_of, specialized
@@ -293,8 +294,8 @@ def _is_code(value: Expr) -> bool:
         return "int" in dtype_of(value) and _is_code(value.value)
     if isinstance(value, tirx.Add | tirx.Sub):
         return _is_code(value.a) and _is_code(value.b)
-    if is_call(value, "bitwise_and"):
-        return any(isinstance(mask, tirx.IntImm) and 0 <= mask.value < 256 for mask in value.args)
+    if isinstance(value, prim.BitwiseAnd):
+        return any(isinstance(mask, tirx.IntImm) and 0 <= mask.value < 256 for mask in (value.a, value.b))
     return dtype_of(value) in ("int8", "uint8") or (isinstance(value, tirx.IntImm) and abs(value.value) < 256)
 
 

@@ -15,6 +15,7 @@ from snaplight.analysis.expressions import Buffer, Expr, index, is_call, rewrite
 from snaplight.texture.scopes import Extents, image_axes, image_extents
 
 FLAT = "snaplight.flat"  # the attribute of a function whose textures are all flat
+WIDE_ROW = 32  # texels; the padding of such a row is a small share of it
 
 
 class Sheet(NamedTuple):
@@ -28,6 +29,9 @@ class Sheet(NamedTuple):
     def of(cls, texture: Buffer, side: int) -> Sheet:
         layer = image_extents(shape_of(texture), texture.scope())
         down = -(-layer.depth // max(1, side // layer.width))
+        # A single column spares kernels a division, and gives layers of one row neighbours above and below.
+        if (down > 1 or layer.height == 1) and layer.width >= WIDE_ROW and layer.height * layer.depth <= side:
+            down = layer.depth
         return cls(layer, down, -(-layer.depth // down))
 
     @property

@@ -19,6 +19,7 @@ from snaplight.errors import LoweringError, SnaplightError
 from snaplight.targets import Limits
 from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
+from snaplight.texture.builtins import with_opencl_builtins
 from snaplight.texture.constants import with_exact_constants
 from snaplight.texture.flat import FLAT, flatten_layers
 from snaplight.texture.lowering import guard_buffer_selects, lower_textures, name_store_indices
@@ -82,7 +83,9 @@ def lowering_passes() -> Pass:
 
 
 def device_passes() -> Pass:
-    return Sequential([stock.finalize_device_passes(), _on_opencl(_finish_kernel)])
+    return Sequential(
+        [_on_opencl_bodies(with_opencl_builtins), stock.finalize_device_passes(), _on_opencl(_finish_kernel)]
+    )
 
 
 def verify_texture_stores(func: tirx.PrimFunc) -> None:

@@ -98,3 +98,10 @@ def symbolic_ragged_matmul():
 
 def test_tiles_that_overhang_stay_within_their_buffers(pytestconfig, monkeypatch):
     assert_silent_under_oclgrind(symbolic_ragged_matmul, pytestconfig, monkeypatch)
+
+
+def test_a_symbolic_vocabulary():
+    func = scheduled(q4f16_matmul(2, 64, te.var("vocabulary", "int64"), residual=True))
+    model = sl.compile(func, bounds={"vocabulary": 700})
+    for outputs in (3, 699):
+        check_q4f16(model, 2, 64, outputs, True)

@@ -122,3 +122,24 @@ def test_a_scalar_texture_store_is_refused(monkeypatch):
     for build in (sl.compile, lambda func: tvm.compile(func, sl.target(), tir_pipeline=sl.TIR_PIPELINE)):
         with pytest.raises(sl.LoweringError, match="stores a float32 to a texture instead of a whole texel"):
             build(func)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_functions_that_tvm_has_no_opencl_rule_for(dtype):
+    names = ("tan", "acos", "asin", "atan", "asinh", "atanh", "log1p")
+    x, array = te.placeholder((2, 3, 4), dtype), np.linspace(-0.9, 0.9, 24, dtype=dtype).reshape(2, 3, 4)
+    y = te.compute(
+        x.shape, lambda *at: sum((getattr(tirx, name)(x[at]) for name in names), tirx.acosh(x[at] + 2))
+    )
+    wide = array.astype("float64")
+    expected = sum(getattr(np, name)(wide) for name in names) + np.acosh(wide + 2)
+    assert_close(run(sl.compile(prim_func(x, y)), array)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint8"])
+@pytest.mark.parametrize("shape", [(13,), (3, 4)], ids=str)
+def test_floor_division_of_narrow_integers(dtype, shape):
+    x, y = te.placeholder(shape, dtype), te.placeholder(shape, dtype)
+    z = te.compute(shape, lambda *at: tirx.Select(x[at] < y[at], x[at] // y[at], x[at] % y[at]))
+    a, b = (np.resize(values, shape).astype(dtype) for values in ([-7, 9, 100, -128, 0], [3, -4, 7]))
+    assert_close(run(sl.compile(prim_func(x, y, z)), a, b)[0], np.where(a < b, a // b, a % b))

@@ -25,6 +25,7 @@ from snaplight.schedule_rules.adreno.work_items import (
     START_OPERATIONS,
     WorkGroup,
     WorkItems,
+    expand,
     own_loops,
     place,
     read,
@@ -76,7 +77,12 @@ class Normalization(AdrenoRule[RowMap, NormalizationPlan]):
         items.arrange(sch, blocks[last][0], loops, rolled=[rows.step])
         for name in reversed(earlier):
             stage = blocks[name][0]
-            items.arrange(sch, stage, place(sch, name, stage, group), rolled=[rows.step, rows.source])
+            if rows.step in stage.axes:  # the terms of one step, which the stage after it folds
+                expand(sch, place(sch, name, stage, loops[rows.step]).values())
+            else:
+                items.arrange(
+                    sch, stage, loops := place(sch, name, stage, group), rolled=[rows.step, rows.source]
+                )
         for name in earlier:
             if summed := blocks[name][0].reduce_axes:
                 sch.decompose_reduction(name, sch.get_loops(name)[-len(summed) - 1])
@@ -116,9 +122,8 @@ class _SharedRows:
     def _stages(self, statistic: Statistic) -> dict[str, Stage]:
         items, lane, combine = self.items, self._matched.lane, statistic.fold.combine
         identity = cast(statistic.fold.identity, dtype_of(statistic.total))
-        term = substitute(statistic.term, self._values)
-        if self._exists is not None and combine not in (tirx.Min, tirx.Max):
-            term = tirx.Select(self._exists, term, identity)
+        terms = items.stage("terms", [self.step, self._turn, lane], substitute(statistic.term, self._values))
+        term = read(terms) if self._exists is None else tirx.Select(self._exists, read(terms), identity)
         partial = items.stage("partial", [lane], term, Fold((self.step, self._turn), combine, identity))
         own = read(partial)
         if self._matched.is_lane_summed:
@@ -128,7 +133,7 @@ class _SharedRows:
         others = read(pool, {items.split: self.source.var} if self.source.extent > 1 else {})
         total = items.stage("total", [lane], others, Fold((self.source,), combine, identity))
         self._values[statistic.total] = read(total, {lane: 0} if lane.extent == 1 else {})
-        return {"partial": partial, "pool": pool, "total": total}
+        return {"terms": terms, "partial": partial, "pool": pool, "total": total}
 
 
 def _work(matched: RowMap, texels: np.ndarray, pooled: np.ndarray, item_bytes: int) -> Work:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, tirx
+from tvm.ir import prim
 from tvm_ffi import StructuralKey
 
 from snaplight.analysis.cost import Count
@@ -51,16 +52,17 @@ def traffic_of(
             texture_words += words if at.source in textures else 0
             buffer_words += 0 if at.source in textures else words
     without_indices = rewrite(values, ir.TensorLoad, lambda at: tirx.Var("value", at.ty))
-    steps = find(without_indices, (*ARITHMETIC, tirx.Cast, tirx.Select, ir.Call))
+    steps = find(
+        without_indices, (*ARITHMETIC, prim.BitwiseAnd, prim.RShift, tirx.Cast, tirx.Select, ir.Call)
+    )
     steps = [step for step in steps if not _is_lookup(step)]
     return Traffic(reads, texture_words, buffer_words, sum(map(_operations, steps)) * volume(lanes))
 
 
 def _is_lookup(step: Expr) -> bool:
     """A step of choosing a coefficient by position, which is done once, or at compile time."""
-    return dtype_of(step) == "int32" or (
-        isinstance(step, tirx.Select) and isinstance(step.true_value, tirx.FloatImm)
-    )
+    is_index = dtype_of(step) == "int32" or (isinstance(step, tirx.Cast) and "int" in dtype_of(step))
+    return is_index or (isinstance(step, tirx.Select) and isinstance(step.true_value, tirx.FloatImm))
 
 
 def _operations(step: Expr) -> float:
