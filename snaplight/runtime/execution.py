@@ -31,10 +31,10 @@ class Executor:
 
     @property
     def cached(self) -> int:
-        return max((runner.cached for runner in self._runners.values()), default=0)
+        return max((runner.cached for runner in list(self._runners.values())), default=0)
 
     def reset(self) -> None:
-        for runner in self._runners.values():
+        for runner in list(self._runners.values()):
             runner.reset()
 
     def run(self, inputs: Inputs, device: str | None, tables: Mapping[str, str] | None) -> list[np.ndarray]:
