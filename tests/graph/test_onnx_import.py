@@ -90,7 +90,7 @@ def test_shape_arithmetic_folds_away(opset):
     assert check(parse(text, opset), {"x": (3, 4, 6)}) == ["relax.reshape", "relax.add"]
 
 
-def test_a_branch_on_a_shape_is_resolved_and_one_on_data_is_refused():
+def test_a_branch_on_a_shape_is_resolved_and_one_on_data_computes_both():
     text = """g (float[N] x) => (float[N] y) {
         measure = %s
         condition = Cast<to = 9>(measure)
@@ -99,8 +99,9 @@ def test_a_branch_on_a_shape_is_resolved_and_one_on_data_is_refused():
             else_branch = b () => (float[N] e) { e = Neg(x) }>
     }"""
     assert check(parse(text % "Size(x)"), {"x": (4,)}) == ["relax.nn.relu"]
-    with pytest.raises(ModelError, match=r"If \(node 'choice'\): input 0 must be a constant"):
-        import_onnx(parse(text % "ReduceSum(x)"), {"x": (4,)})
+    assert {"relax.nn.relu", "relax.negative"} < set(check(parse(text % "ReduceSum(x)"), {"x": (4,)}))
+    with pytest.raises(ModelError, match=r"If \(node 'choice'\): .* depends on the data"):
+        import_onnx(parse(text.replace("Neg(x)", "ReduceSum(x)") % "ReduceSum(x)"), {"x": (4,)})
 
 
 def test_outputs_keep_their_order_whatever_they_are():

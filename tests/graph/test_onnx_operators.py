@@ -279,15 +279,12 @@ def test_tvm_still_needs_the_work_around(name):
     "wrong",
     [
         case("BatchNormalization", *[weight(4) ** 2] * 4, training_mode=1, outputs=3),
-        case("IsInf", detect_negative=0),
         case("RoiAlign", floats(1, 1, 6, 5).reshape(1, 4), ints(0), mode="max", sampling_ratio=1),
     ],
     ids=lambda wrong: wrong.op,
 )
 @pytest.mark.filterwarnings("ignore:Field 'type'")
 def test_what_tvm_gets_wrong_is_refused(wrong):
-    if wrong.op == "IsInf":
-        wrong.feeds["v0"][0, 0] = -np.inf
     with pytest.raises(ModelError, match=f"cannot import {wrong.op}"):
         import_onnx(wrong.model(), {})
     with pytest.raises(AssertionError, match="Not equal"):
@@ -304,7 +301,10 @@ def test_what_tvm_gets_wrong_is_refused(wrong):
         (case("Gather", ints(4), axis=1), "outside an axis of extent 4"),
         (case("Resize", None, (4,)), "input 2 must be a constant"),
         (case("Dropout", np.float32(0.5), np.bool_(True)), "training mode"),
-        (pool("MaxPool", 2, 2, outputs=2), "its output 'y1' is not supported"),
+        (
+            case("BatchNormalization", *[weight(4)] * 4, opset=9, outputs=5),
+            "its output 'y3' is not supported",
+        ),
         (resize([1, 1, 2, 2], coordinates="tf_crop_and_resize"), "tf_crop_and_resize"),
     ],
     ids=lambda value: getattr(value, "op", ""),

@@ -128,10 +128,13 @@ def test_a_sum_of_fixed_dimensions_is_fixed():
 
 
 def test_a_convolutional_network():
-    text = """g (float[b, 3, h, w] x) => (y, large, fitted) {
+    text = """g (float[b, 3, h, w] x) => (y, large, fitted, spread) {
         a = Conv<strides = [2, 2]>(x, filters)
         p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(a)
         q = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(p)
+        r = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1,
+                        count_include_pad = 1>(a)
+        spread = ConvTranspose<strides = [2, 2]>(r, filters)
         large = Resize(q, "", doubled)
         shape = Shape(a)
         back = Resize<mode = "linear">(q, "", "", shape)

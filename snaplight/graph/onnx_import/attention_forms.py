@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from snaplight.graph.onnx_import.attention import Band, attend, join_heads, split_heads
-from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape
+from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape, stack, unstack
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, dtype_of, shape_expr, shape_of
 from snaplight.graph.onnx_import.operators import matmul
 from snaplight.graph.onnx_import.rotary import angles, rotate
@@ -114,13 +114,11 @@ def _projecting(node: Node) -> relax.Expr:
     merged = matmul(node, x, weights)
     widths = node.attrs.get("qkv_hidden_sizes") or [shape_of(weights)[1] // 3] * 3
     projections = _parts(node, merged if bias is None else op.add(merged, bias), widths)
-    pasts = [
-        None if past is None else node.emit(op.squeeze(cut(node, past, 0, n, n + 1), [0])) for n in (0, 1)
-    ]
+    pasts = [None, None] if past is None else unstack(node, past, 0)
     output, *presents = _with_padding(node, projections, pasts, mask, added)
     if node.outputs == 1:
         return output
-    return relax.Tuple([output, concat(node, [op.expand_dims(one, 0) for one in presents], 0)])
+    return relax.Tuple([output, stack(node, presents, 0)])
 
 
 def _group_query(node: Node) -> relax.Expr:

@@ -12,6 +12,7 @@ import onnx
 from tvm import relax, tirx
 
 from snaplight.analysis.expressions import flatten
+from snaplight.graph.onnx_import.movements import broadcast
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.onnx_import.sizes import (
     Size,
@@ -24,6 +25,7 @@ from snaplight.graph.onnx_import.sizes import (
 )
 
 MOST_SIZES = 64  # elements: a larger tensor is data
+MOST_REPEATED = 2**26  # elements: a larger tensor of repeats is left for kernels to compute
 FINEST_STEP = 256  # float32 is exact on sizes in steps of one over this
 
 # These only move the elements of the inputs in the slice.
@@ -70,6 +72,8 @@ def fold(node: Node) -> list[relax.Expr] | None:
     if node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial") or handles_sequences(node):
         return None
     if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
+        if _repeated_size(node) > MOST_REPEATED:
+            return None
         arrays = node.try_to_evaluate()
         return arrays and list(map(constant, arrays))
     given = [node.array(index) for index, value in enumerate(node.inputs) if value is not None]
@@ -79,6 +83,18 @@ def fold(node: Node) -> list[relax.Expr] | None:
         return _moved(node)
     result = _computed(node, given)
     return result and [tensor_of(node, *result)]
+
+
+def _repeated_size(node: Node) -> float:
+    """For the operators that make a large tensor from a few numbers, at most how many elements."""
+    if node.op == "Range":
+        [start], [limit], [step] = map(node.values, range(3))
+        return (limit - start) / step if step else 0
+    if node.op == "Expand":
+        return math.prod(broadcast(shape_of(node.input(0)), [abs(n) for n in node.values(1)]))
+    if node.op == "Tile":
+        return math.prod([*shape_of(node.input(0)), *node.values(1)])
+    return math.prod(node.values(0)) if node.op == "ConstantOfShape" else 0
 
 
 def handles_sequences(node: Node) -> bool:
@@ -115,6 +131,8 @@ def _moved(node: Node) -> list[relax.Expr] | None:
         inputs[index] = constant(len(table) + np.arange(array.size).reshape(array.shape))
         table.extend(array.flat)
     if "reduction" in node.attrs or not all(value is None or is_constant(value) for value in inputs):
+        return None
+    if _repeated_size(node.with_inputs(*inputs)) > MOST_SIZES:
         return None
     numbers, dtype = node.with_inputs(*inputs).try_to_evaluate(), dtype_of(node.input(moved[0]))
     if numbers is None or any(one.size > MOST_SIZES for one in numbers):

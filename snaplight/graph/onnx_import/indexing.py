@@ -4,8 +4,8 @@ An index that is out of range wraps around, so no kernel reads or writes outside
 """
 
 import math
-import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,22 @@ from tvm.relax import op
 
 from snaplight.analysis.expressions import flatten, unflatten
 from snaplight.graph.onnx_import.movements import cut, reshape
-from snaplight.graph.onnx_import.node import Converter, Node, constant, is_constant, shape_of
+from snaplight.graph.onnx_import.node import (
+    Converter,
+    Node,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_expr,
+    shape_of,
+)
+from snaplight.graph.onnx_import.reductions import PRODUCT
 from snaplight.graph.onnx_import.sizes import always, is_fixed
 
+MOST_SEARCHED = 256  # updates that each element of a scatter looks through
 COMBINATIONS = {
     "add": (te.sum, op.add),
-    "mul": (te.comm_reducer(operator.mul, lambda dtype: tirx.const(1, dtype)), op.multiply),
+    "mul": (PRODUCT, op.multiply),
     "max": (te.max, op.maximum),
     "min": (te.min, op.minimum),
 }
@@ -80,7 +90,7 @@ def _scatter(
 
     `spot(at, n, indices)` says whether update `n` is for the element `at`, and where that update is.
     """
-    data, reduction = node.input(0), node.text("reduction", "none")
+    data, reduction = node.input(0), _reduction(node)
     shape, count = shape_of(data), shape_of(indices)[axis]
 
     def combined(at: tuple[Any, ...], indices: Any, updates: Any, count: Any) -> Any:
@@ -102,13 +112,25 @@ def _scatter(
 
     if count == 0:
         return data
-    if reduction != "none":
+    if reduction != "update":
         return COMBINATIONS[reduction][1](
             data, node.compute("scatter", shape, combined, indices, updates, count)
         )
     indexed = shape[: len(shape) - len(shape_of(updates)) + len(shape_of(indices))]
     writers = node.compute("last_writer", indexed, last, indices, count)
     return node.compute("scatter", shape, chosen, data, indices, updates, writers)
+
+
+def _is_long(places: Any, updates: Any) -> bool:
+    """Then Relax's scatter, which writes one update after another, does less work than `_scatter`."""
+    return is_fixed([places, updates]) and min(places, updates) > MOST_SEARCHED
+
+
+def _reduction(node: Node) -> str:
+    """By its name in Relax."""
+    if (name := node.text("reduction", "none")) not in ("none", *COMBINATIONS):
+        raise ValueError(f"the reduction {name!r} is not supported")
+    return name.replace("none", "update")
 
 
 def _scatter_elements(node: Node) -> relax.Expr:
@@ -119,6 +141,8 @@ def _scatter_elements(node: Node) -> relax.Expr:
     indices = node.compute(
         "wrap", shape_of(indices), lambda at, x, n: _wrapped(x(*at), n), indices, shape_of(data)[axis]
     )
+    if _is_long(shape_of(data)[axis], shape_of(indices)[axis]):
+        return op.scatter_elements(data, indices, updates, axis, _reduction(node))
 
     def spot(at: tuple[Any, ...], n: Any, indices: Any) -> tuple[Any, list[Any]]:
         place = [tirx.min(i, indices.shape[own] - 1) if own in short else i for own, i in enumerate(at)]
@@ -136,7 +160,7 @@ def _scatter_nd(node: Node) -> relax.Expr:
     _check_updates(updates, (*rows, *shape[depth:]))
     count, places, width = math.prod(rows), math.prod(shape[:depth]), math.prod(shape[depth:])
     updates, matrix = reshape(node, updates, [count, width]), reshape(node, data, [places, width])
-    if is_constant(indices) and is_fixed([places]) and node.text("reduction", "none") == "none":
+    if is_constant(indices) and is_fixed([places]) and _reduction(node) == "update":
         sources = np.arange(places, dtype=np.int32)
         targets = np.ravel_multi_index(
             tuple(np.reshape(node.values(1), (-1, depth)).T), shape[:depth], "wrap"
@@ -152,6 +176,10 @@ def _scatter_nd(node: Node) -> relax.Expr:
         return targets(n) == at[0], [n, *at[1:]]
 
     targets = node.compute("rows", [count], row, indices, shape[:depth])
+    if _is_long(places, count):
+        return reshape(
+            node, op.scatter_nd(matrix, op.expand_dims(targets, 1), updates, _reduction(node)), shape
+        )
     return reshape(node, _scatter(node.with_inputs(matrix), targets, updates, 0, spot), shape)
 
 
@@ -173,12 +201,57 @@ def _one_hot(node: Node) -> relax.Expr:
     return node.compute("one_hot", shape, element, node.input(0), node.input(2), shape[axis])
 
 
+def _max_unpool(node: Node) -> relax.Expr:
+    x, kernel = node.input(0), node.attrs["kernel_shape"]
+    strides, pads = node.attrs.get("strides", [1] * len(kernel)), node.attrs.get("pads", [0, 0] * len(kernel))
+    shape = list(shape_of(x))
+    for n, size in enumerate(kernel):
+        shape[n + 2] = (shape[n + 2] - 1) * strides[n] + size - pads[n] - pads[n + len(kernel)]
+    if node.input(2) is not None and node.values(2) != shape:
+        raise ValueError("an output shape other than the one that the pool implies is not supported")
+    flat = [reshape(node, one, [-1]) for one in (op.zeros(shape_expr(shape), dtype_of(x)), node.input(1), x)]
+    return reshape(node, _scatter_elements(replace(node, inputs=flat, attrs={})), shape)
+
+
+def _tensor_scatter(node: Node) -> relax.Expr:
+    (cache, new, starts), axis = map(node.input, range(3)), node.axis(-2)
+    _check_updates(new, (*shape_of(cache)[:axis], shape_of(new)[axis], *shape_of(cache)[axis + 1 :]))
+    _check_batch(starts, shape_of(cache)[0])
+
+    def element(at: tuple[Any, ...], cache: Any, new: Any, starts: Any) -> Any:
+        own = at[axis] if starts is None else at[axis] - starts(at[0])
+        own = own % cache.shape[axis] if node.text("mode", "linear") == "circular" else own
+        is_new = tirx.all(own >= 0, own < new.shape[axis])
+        return tirx.if_then_else(is_new, new(*at[:axis], own, *at[axis + 1 :]), cache(*at))
+
+    return node.compute("scatter", shape_of(cache), element, cache, new, starts)
+
+
+def _reverse_sequence(node: Node) -> relax.Expr:
+    batch, time = node.attrs.get("batch_axis", 1), node.attrs.get("time_axis", 0)
+    _check_batch(node.input(1), shape_of(node.input(0))[batch])
+
+    def element(at: tuple[Any, ...], x: Any, lengths: Any) -> Any:
+        length = tirx.min(lengths(at[batch]), x.shape[time])
+        return x(*at[:time], tirx.Select(at[time] < length, length - 1 - at[time], at[time]), *at[time + 1 :])
+
+    return node.compute("reverse", shape_of(node.input(0)), element, *node.inputs)
+
+
+def _check_batch(numbers: relax.Expr | None, batch: Any) -> None:
+    if numbers is not None and shape_of(numbers) != (batch,):
+        raise ValueError(f"numbers of shape {list(shape_of(numbers))} do not fit a batch of {batch}")
+
+
 INDEXING: dict[str, Converter] = {
     "Gather": gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "OneHot": _one_hot,
+    "MaxUnpool": _max_unpool,
+    "ReverseSequence": _reverse_sequence,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
 }

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from tvm import relax, tirx
 from tvm.relax import op
 
@@ -15,11 +15,13 @@ from snaplight.graph.onnx_import.node import (
     checked_axis,
     constant,
     dtype_of,
+    is_constant,
     shape_expr,
     shape_of,
 )
-from snaplight.graph.onnx_import.sizes import Size, equals, is_fixed, larger, smaller
+from snaplight.graph.onnx_import.sizes import Size, always, equals, is_fixed, larger, smaller
 
+MOST_STEPS = 1024  # of a loop that is unrolled
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
@@ -153,6 +155,38 @@ def concat(node: Node, parts: list[relax.Expr], axis: int) -> relax.Expr:
     return node.emit(op.concat(parts, axis) if len(parts) > 1 else parts[0])
 
 
+def stack(node: Node, parts: list[relax.Expr], axis: int) -> relax.Expr:
+    axis = checked_axis(axis, len(shape_of(node.emit(parts[0]))) + 1)
+    return concat(node, [op.expand_dims(part, axis) for part in parts], axis)
+
+
+def unstack(node: Node, x: relax.Expr, axis: int) -> list[relax.Expr]:
+    shape = shape_of(x := node.emit(x))
+    if (count := int(shape[axis := checked_axis(axis, len(shape))])) > MOST_STEPS:
+        raise ValueError(f"more than {MOST_STEPS} steps are not supported")
+    return [node.emit(op.squeeze(cut(node, x, axis, n, n + 1), [axis])) for n in range(count)]
+
+
+def _space_to_depth(node: Node) -> relax.Expr:
+    """TVM ignores `mode`."""
+    (batch, channels, height, width), side = shape_of(node.input(0)), node.attrs["blocksize"]
+    blocks = reshape(node, node.input(0), [batch, channels, height // side, side, width // side, side])
+    order = [0, 1, 3, 5, 2, 4] if node.text("mode", "DCR") == "CRD" else [0, 3, 5, 1, 2, 4]
+    return reshape(node, op.permute_dims(blocks, order), [batch, -1, height // side, width // side])
+
+
+def _eye_like(node: Node) -> relax.Expr:
+    kind = node.attrs.get("dtype")
+    dtype = helper.tensor_dtype_to_np_dtype(kind).name if kind else dtype_of(node.input(0))
+
+    def element(at: tuple[Any, ...]) -> Any:
+        return tirx.Select(
+            at[1] == at[0] + node.attrs.get("k", 0), tirx.const(1, dtype), tirx.const(0, dtype)
+        )
+
+    return node.compute("eye", shape_of(node.input(0)), element)
+
+
 def _tile(node: Node) -> relax.Expr:
     shape, repeats = shape_of(node.input(0)), node.values(1)
 
@@ -181,23 +215,26 @@ def _pad(node: Node) -> relax.Expr:
     pads = np.zeros((2, len(shape)), object)
     given = np.array(node.attrs.get("pads") or node.values(1), object)
     pads[:, node.values(3) or slice(None)] = given.reshape(2, -1)
-    for axis, (before, after) in enumerate(pads.T):
-        x = cut(node, x, axis, larger(-before, 0), shape[axis] - larger(-after, 0))
-        pads[:, axis] = larger(before, 0), larger(after, 0)
-    if all(pad == 0 for pad in pads.flat):
-        return x
-    if mode != "constant" or (is_fixed(pads.flat) and (node.input(2) is None or node.array(2) is not None)):
+    extents = [n + before + after for n, (before, after) in zip(shape, pads.T, strict=True)]
+    if any(isinstance(n, int) and n < 0 for n in extents):
+        raise ValueError(f"it removes more than a tensor of shape {list(shape)} has")
+    plain = is_fixed(pads.flat) and (node.input(2) is None or is_constant(node.input(2)))
+    cuts = zip(shape, *pads, strict=True)
+    if mode != "constant" or (plain and all(always(-min(a, 0) - min(b, 0), n) for n, a, b in cuts)):
+        for axis, (before, after) in enumerate(pads.T):
+            x = cut(node, x, axis, larger(-before, 0), shape[axis] - larger(-after, 0))
         [value] = (mode == "constant" and node.values(2)) or [node.attrs.get("value", 0)]
-        return op.nn.pad(x, [int(pad) for pad in pads.T.flat], PAD_MODES[mode], float(value))
+        widths = [max(int(pad), 0) for pad in pads.T.flat]
+        return op.nn.pad(x, widths, PAD_MODES[mode], float(value)) if any(widths) else x
 
     def element(at: tuple[Any, ...], x: Any, befores: list[Any], value: Any) -> Any:
         moved = [i - before for i, before in zip(at, befores, strict=True)]
         inside = [tirx.all(moved[n] >= 0, moved[n] < x.shape[n]) for n in padded]
         return tirx.if_then_else(tirx.all(*inside), x(*moved), value(*[0] * value.ndim))
 
-    padded = [axis for axis, pair in enumerate(pads.T.tolist()) if pair != [0, 0]]
-    value = relax.const(0, dtype_of(x)) if node.input(2) is None else node.input(2)
-    extents = [n + before + after for n, (before, after) in zip(shape_of(x), pads.T, strict=True)]
+    if not (padded := [axis for axis, pair in enumerate(pads.T.tolist()) if pair != [0, 0]]):
+        return x
+    value = relax.const(node.attrs.get("value", 0), dtype_of(x)) if node.input(2) is None else node.input(2)
     return node.compute("pad", extents, element, x, pads[0].tolist(), value)
 
 
@@ -205,11 +242,13 @@ MOVEMENTS: dict[str, Converter] = {
     "Concat": lambda node: concat(node, node.inputs, node.axis(0)),
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
+    "EyeLike": _eye_like,
     "Flatten": _flatten,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,

@@ -12,7 +12,7 @@ from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
 from snaplight.graph.onnx_import.dtypes import check_dtype
-from snaplight.graph.onnx_import.sizes import Size, Unsettled, from_tir, to_tir
+from snaplight.graph.onnx_import.sizes import Size, Unsettled, from_tir, is_fixed, to_tir
 from snaplight.graph.region import array_of
 
 CONTRIB = "com.microsoft"  # the domain of onnxruntime's own operators
@@ -139,7 +139,16 @@ class Node:
     def convert_with_tvm(self) -> relax.Expr:
         converter = TVM_CONVERTERS[self.op.removeprefix(f"{CONTRIB}.")].get_converter(self.opset)
         attrs = self.attrs | {"tvm_custom": {"name": self.op, "num_outputs": self.outputs}}
-        return self.builder.normalize(converter(self.builder, onnx_input(self.inputs), attrs, [{}, {}]))
+        try:
+            return self.builder.normalize(converter(self.builder, onnx_input(self.inputs), attrs, [{}, {}]))
+        except (AttributeError, TypeError):  # It has taken a symbolic size for an integer.
+            self.require_fixed()
+            raise
+
+    def require_fixed(self) -> None:
+        for value in self.inputs:
+            if isinstance(getattr(value, "ty", None), relax.TensorType) and not is_fixed(shape_of(value)):
+                raise Unsettled(f"it needs a fixed shape, not {list(shape_of(value))}")
 
     def try_to_evaluate(self) -> list[np.ndarray] | None:
         try:

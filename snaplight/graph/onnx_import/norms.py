@@ -1,4 +1,4 @@
-"""Converters for the normalisations of transformers."""
+"""Converters for normalisations."""
 
 import functools
 
@@ -8,6 +8,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import positions
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, constant, dtype_of, shape_of
+from snaplight.graph.onnx_import.pointwise import in_float32
 
 CONTRIB_EPSILON = 1e-12
 
@@ -15,7 +16,7 @@ CONTRIB_EPSILON = 1e-12
 def _normalized(
     node: Node, x: relax.Expr, scale: relax.Expr, bias: relax.Expr | None, centres: bool, epsilon: float
 ) -> list[relax.Expr]:
-    """The result, the mean and the inverse deviation. Relax's norms take no scale that broadcasts."""
+    """The result, the mean and the inverse deviation. Relax's norms need a row and an exact scale."""
     x = node.emit(x)
     shape, dtype, epsilon = shape_of(x), dtype_of(x), node.attrs.get("epsilon", epsilon)
     axes = list(range(node.axis(-1, len(shape)), len(shape)))
@@ -25,7 +26,7 @@ def _normalized(
     variance = op.mean(op.multiply(centred, centred), axes, keepdims=True)
     inverse = node.emit(op.rsqrt(op.add(variance, relax.const(epsilon, dtype_of(mean)))))
     given = [one for one in (scale, bias) if one is not None]
-    if any((shape_of(one), dtype_of(one)) != (shape[axes[0] :], dtype) for one in given):
+    if axes[0] == 0 or any((shape_of(one), dtype_of(one)) != (shape[axes[0] :], dtype) for one in given):
         y = op.multiply(op.astype(op.multiply(centred, inverse), dtype_of(scale)), scale)
     elif centres:
         shift = constant(np.zeros(shape_of(scale), dtype)) if bias is None else bias
@@ -68,8 +69,29 @@ def _embed_norm(node: Node) -> relax.Expr:
     return relax.Tuple([_normalized(node, total, scale, shift, True, CONTRIB_EPSILON)[0], lengths, total])
 
 
+def _lp_norm(node: Node) -> relax.Expr:
+    x, axis = node.input(0), node.attrs.get("axis", -1)
+    if node.attrs.get("p", 2) == 1:
+        norm = op.sum(op.abs(x), axis, keepdims=True)
+    else:
+        norm = op.sqrt(op.sum(op.multiply(x, x), axis, keepdims=True))
+    return op.where(op.equal(norm, relax.const(0, dtype_of(x))), x, op.divide(x, norm))
+
+
+def _mean_variance_norm(node: Node) -> relax.Expr:
+    """TVM subtracts two squares for the variance, and has no epsilon."""
+    x, axes = op.astype(node.input(0), "float32"), list(node.attrs.get("axes", (0, 2, 3))) or None
+    centred = node.emit(op.subtract(x, op.mean(x, axes, keepdims=True)))
+    deviation = op.sqrt(op.mean(op.multiply(centred, centred), axes, keepdims=True))
+    y = op.divide(centred, op.add(deviation, relax.const(node.attrs.get("epsilon", 1e-9), "float32")))
+    return op.astype(y, dtype_of(node.input(0)))
+
+
 NORMS: dict[str, Converter] = {
     "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
+    "LRN": in_float32,
+    "MeanVarianceNormalization": _mean_variance_norm,
     "RMSNormalization": _rms_norm,
     "SimplifiedLayerNormalization": _rms_norm,
     f"{CONTRIB}.EmbedLayerNormalization": _embed_norm,

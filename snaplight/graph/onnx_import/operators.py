@@ -3,17 +3,17 @@
 Some of TVM's converters emit finished TIR, which no layout or fusion pass can see into.
 """
 
-import functools
-import math
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import op
 
-from snaplight.graph.onnx_import.movements import broadcast
-from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.analysis.expressions import flatten
+from snaplight.graph.onnx_import.movements import broadcast, reshape
+from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
+from snaplight.graph.onnx_import.pointwise import log1p
 from snaplight.graph.onnx_import.resize import resize
 from snaplight.graph.onnx_import.sizes import is_fixed, require_positive
 
@@ -49,18 +49,44 @@ def _windowed(node: Node) -> relax.Expr:
     result = node.convert_with_tvm()
     for extent in shape_of(result)[2:]:
         require_positive(extent)
+    if node.op == "MaxPool" and node.outputs == 2:
+        return relax.Tuple([result := node.emit(result), _places_of(node, result)])
     return result
 
 
+def _places_of(node: Node, maxima: relax.Expr) -> relax.Expr:
+    """Where in the flattened input each window of a pool first has its maximum."""
+    node.only_with(storage_order=0)
+    kernel = node.attrs["kernel_shape"]
+    strides, dilations = (node.attrs.get(name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    pads = node.attrs.get("pads", [0] * len(kernel))
+
+    def element(at: tuple[Any, ...], x: Any, maxima: Any) -> Any:
+        taps = [te.reduce_axis((0, size)) for size in kernel]
+        spot = [
+            *at[:2],
+            *(at[n + 2] * strides[n] + tap * dilations[n] - pads[n] for n, tap in enumerate(taps)),
+        ]
+        inside = tirx.all(*(tirx.all(i >= 0, i < n) for i, n in zip(spot[2:], x.shape[2:], strict=True)))
+        none = tirx.max_value("int32")
+        place = tirx.if_then_else(x(*spot) == maxima(*at), flatten(spot, x.shape).astype("int32"), none)
+        return te.min(tirx.if_then_else(inside, place, none), taps)
+
+    return op.astype(node.compute("places", shape_of(maxima), element, node.input(0), maxima), "int64")
+
+
 def _with_ceiling_as_pads(node: Node) -> Node:
-    """Relax writes the size of such a pool with a condition. No window may start in the padding."""
+    """Relax writes a symbolic size of such a pool with a condition."""
     spans = _spans(node)
-    pads = list(node.attrs.get("pads", [0, 0] * len(spans)))
+    pads = node.attrs.get("pads", [0, 0] * len(spans))
+    befores, afters = list(pads[: len(spans)]), pads[len(spans) :]
+    axes = zip(afters, node.attrs.get("strides", [1] * len(spans)), spans, strict=True)
+    ends = [min(pad + stride - 1, span - 1) for pad, stride, span in axes]  # No window starts in the padding.
     if node.attrs.get("count_include_pad") and any(pads):
-        raise ValueError("ceil_mode with padding that counts needs a fixed height and width")
-    ends = zip(pads[len(spans) :], node.attrs.get("strides", [1] * len(spans)), spans, strict=True)
-    pads[len(spans) :] = [min(pad + stride - 1, span - 1) for pad, stride, span in ends]
-    return node.with_attrs(pads=pads, ceil_mode=0, count_include_pad=0, auto_pad=b"NOTSET")
+        widths = [0] * 4 + [pad for pair in zip(befores, afters, strict=True) for pad in pair]
+        node = node.with_inputs(node.emit(op.nn.pad(node.input(0), widths)))
+        befores, ends = [0] * len(spans), [end - pad for end, pad in zip(ends, afters, strict=True)]
+    return node.with_attrs(pads=befores + ends, ceil_mode=0, count_include_pad=0, auto_pad=b"NOTSET")
 
 
 def matmul(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
@@ -72,11 +98,59 @@ def matmul(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
     return node.emit(op.matmul(a, b))
 
 
+def _gemm(node: Node) -> relax.Expr:
+    a, b, c = map(node.input, range(3))
+    rank = len(shape_of(a))
+    if node.attrs.get("transA") and rank > 1:
+        a = op.permute_dims(a, [*range(rank - 2), rank - 1, rank - 2])
+
+    def scaled(x: relax.Expr, name: str) -> relax.Expr:
+        factor = node.attrs.get(name, 1)
+        return x if factor == 1 else op.multiply(x, relax.const(factor, dtype_of(node.input(0))))
+
+    y = matmul(node, scaled(a, "alpha"), op.permute_dims(b, [1, 0]) if node.attrs.get("transB") else b)
+    return y if c is None or node.attrs.get("beta") == 0 else op.add(y, scaled(c, "beta"))
+
+
+def _roi_align(node: Node) -> relax.Expr:
+    """TVM does not check which image a region names."""
+    node.only_with(mode=b"avg")
+    x, regions, images = node.inputs
+    images = node.compute("wrap", shape_of(images), lambda at, x, n: x(*at) % n, images, shape_of(x)[0])
+    return node.with_inputs(x, regions, images).convert_with_tvm()
+
+
+def _max_roi_pool(node: Node) -> relax.Expr:
+    """As for `_roi_align`."""
+
+    def element(at: tuple[Any, ...], regions: Any, count: Any) -> Any:
+        image = (regions(*at).astype("int32") % count).astype(regions.dtype)
+        return tirx.if_then_else(at[1] == 0, image, regions(*at))
+
+    x, regions = node.inputs
+    return node.with_inputs(
+        x, node.compute("wrap", shape_of(regions), element, regions, shape_of(x)[0])
+    ).convert_with_tvm()
+
+
 def _softmax(node: Node) -> relax.Expr:
     """Before opset 13 it flattens the axes from `axis` on. TVM reshapes even where that is one axis."""
-    if node.opset < 13 and node.attrs.get("axis", 1) in (-1, len(shape_of(node.input(0))) - 1):
-        node = replace(node, opset=13, attrs={"axis": -1})
-    return node.convert_with_tvm()
+    x, axis = node.input(0), node.axis(-1 if node.opset >= 13 else 1)
+    shape, flattens = shape_of(x), node.opset < 13 and axis < len(shape_of(x)) - 1
+    x = reshape(node, x, [*shape[:axis], -1]) if flattens else x
+    y = op.nn.softmax(x, axis) if node.op == "Softmax" else _log_softmax(node, x, axis)
+    return reshape(node, y, shape) if flattens else y
+
+
+def _log_softmax(node: Node, x: relax.Expr, axis: int) -> relax.Expr:
+    """The largest term, which is 1, is kept out of the sum, where it would hide the others."""
+    wide = "float64" if dtype_of(x) == "float64" else "float32"
+    zero, one = relax.const(0, wide), relax.const(1, wide)
+    shifted = node.emit(op.subtract(op.astype(x, wide), op.astype(op.max(x, axis, keepdims=True), wide)))
+    largest = node.emit(op.equal(shifted, zero))
+    ties = op.subtract(op.sum(op.where(largest, one, zero), axis, keepdims=True), one)
+    others = op.add(op.sum(op.where(largest, zero, op.exp(shifted)), axis, keepdims=True), ties)
+    return op.astype(op.subtract(shifted, log1p(node, others)), dtype_of(x))
 
 
 def _conv_transpose(node: Node) -> relax.Expr:
@@ -91,72 +165,6 @@ def _conv_transpose(node: Node) -> relax.Expr:
     return node.convert_with_tvm()
 
 
-def _clip(node: Node) -> relax.Expr:
-    """TVM emits TIR, even for ReLU6."""
-    x, bounds = node.input(0), [node.input(1), node.input(2)]
-    if node.opset < 11:
-        bounds = [
-            relax.const(node.attrs[key], dtype_of(x)) if key in node.attrs else None for key in ("min", "max")
-        ]
-    if "float" in dtype_of(x) and all(bound is not None and is_constant(bound) for bound in bounds):
-        low, high = (bound.value.numpy().item() for bound in bounds)
-        if -math.inf < low <= high < math.inf:
-            return op.clip(x, low, high)
-    for limit, bound in zip((op.maximum, op.minimum), bounds, strict=True):
-        x = x if bound is None else limit(x, bound)
-    return x
-
-
-def _chain(combine: Callable[..., relax.Expr]) -> Callable[[Node], relax.Expr]:
-    """TVM stacks the inputs and reduces them, which is a copy and a reduction for an elementwise job."""
-    return lambda node: functools.reduce(combine, node.inputs)
-
-
-def _mean(node: Node) -> relax.Expr:
-    return op.divide(_chain(op.add)(node), relax.const(len(node.inputs), dtype_of(node.input(0))))
-
-
-def _pow(node: Node) -> relax.Expr:
-    """TVM refuses an exponent of another type. A square, as norms export it, needs no `pow` either."""
-    base, exponent = node.inputs
-    if is_constant(exponent) and not shape_of(exponent) and node.values(1) == [2]:
-        return op.multiply(base, base)
-    if "float" not in dtype_of(base):
-        raise ValueError("powers of integers, other than squares, are not supported")
-    if dtype_of(exponent) != dtype_of(base):
-        exponent = op.astype(exponent, dtype_of(base))
-    return op.power(base, exponent)
-
-
-def _dropout(node: Node) -> relax.Expr:
-    """TVM keeps it as an operator that nothing lowers."""
-    if any(node.values(2)):
-        raise ValueError("training mode is not supported")
-    return node.input(0)
-
-
-def _cast_like(node: Node) -> relax.Expr:
-    """Only the second input's type matters, so a constant stays one."""
-    x, dtype = node.input(0), dtype_of(node.input(1))
-    return constant(x.value.numpy().astype(dtype)) if is_constant(x) else op.astype(x, dtype)
-
-
-def _lp_norm(node: Node) -> relax.Expr:
-    x, axis = node.input(0), node.attrs.get("axis", -1)
-    if node.attrs.get("p", 2) == 1:
-        norm = op.sum(op.abs(x), axis, keepdims=True)
-    else:
-        norm = op.sqrt(op.sum(op.multiply(x, x), axis, keepdims=True))
-    return op.where(op.equal(norm, relax.const(0, dtype_of(x))), x, op.divide(x, norm))
-
-
-def _celu(node: Node) -> relax.Expr:
-    x = node.input(0)
-    zero, one, alpha = (relax.const(value, dtype_of(x)) for value in (0, 1, node.attrs.get("alpha", 1)))
-    below = op.multiply(alpha, op.subtract(op.exp(op.divide(x, alpha)), one))
-    return op.add(op.nn.relu(x), op.minimum(below, zero))
-
-
 def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
     """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
 
@@ -167,34 +175,32 @@ def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
     return convert
 
 
+def _optional(node: Node) -> relax.Expr:
+    if node.input(0) is None:
+        raise ValueError("empty optional values are not supported")
+    return node.input(0)
+
+
 def _data_dependent(node: Node) -> relax.Expr:
-    """TVM's converter gives the output a static type, although it has one row for each result."""
+    """TVM's converters give the output a new variable, or a static type that is too large."""
     raise ValueError("the shape of its output depends on the data")
 
 
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "AveragePool": _windowed,
     "BatchNormalization": _only_with(training_mode=0),
-    "CastLike": _cast_like,
-    "Celu": _celu,
-    "Clip": _clip,
     "Conv": _windowed,
     "ConvTranspose": _conv_transpose,
-    "Dropout": _dropout,
-    "IsInf": _only_with(detect_negative=1, detect_positive=1),
-    "LpNormalization": _lp_norm,
+    "Gemm": _gemm,
+    "MaxRoiPool": _max_roi_pool,
     "LogSoftmax": _softmax,
     "MatMul": lambda node: matmul(node, *node.inputs),
-    "Max": _chain(op.maximum),
     "MaxPool": _windowed,
-    "Mean": _mean,
-    "Min": _chain(op.minimum),
-    "NonMaxSuppression": _data_dependent,
-    "Pow": _pow,
+    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), _data_dependent),
+    "Optional": _optional,
+    "OptionalHasElement": lambda node: relax.const(node.input(0) is not None, "bool"),
     "Resize": resize,
-    "RoiAlign": _only_with(mode=b"avg"),
+    "RoiAlign": _roi_align,
     "Softmax": _softmax,
-    "SpaceToDepth": _only_with(mode=b"DCR"),
-    "Sum": _chain(op.add),
     "Upsample": resize,
 }

@@ -85,6 +85,9 @@ def _relax_agrees(node: Node, extent: int, size: int, scale: float) -> bool:
     """Whether Relax's resize samples an axis where ONNX does."""
     if _coordinates(node) not in RELAX_COORDINATES or (node.attrs.get("antialias") and scale < 1):
         return False
+    nearest = node.text("mode", "nearest") == "nearest"
+    if nearest and node.text("nearest_mode", "round").startswith("round") and size % extent:
+        return False  # A sample may fall half-way between two pixels, where its rounding errors would choose.
     if _coordinates(node) == "align_corners":
         return size > 1
     return math.isclose(scale * extent, size, rel_tol=1e-6)

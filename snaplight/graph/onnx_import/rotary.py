@@ -5,7 +5,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape
+from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape, stack
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, shape_of
 
 
@@ -32,7 +32,7 @@ def rotate(node: Node, x: relax.Expr, tables: list[relax.Expr], heads_axis: int,
         op.add(op.multiply(b, cos), op.multiply(a, sin)),
     ]
     if interleaved:
-        parts = [reshape(node, concat(node, [op.expand_dims(part, 4) for part in parts], 4), [*rows, -1])]
+        parts = [reshape(node, stack(node, parts, 4), [*rows, -1])]
     return concat(node, parts + ([cut(node, x, 3, 2 * half, width)] if 2 * half < width else []), 3)
 
 

@@ -7,7 +7,8 @@ in terms of the inputs' sizes, and with it everything computed from shapes.
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 
 import numpy as np
 import onnx
@@ -17,7 +18,9 @@ from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import ModelError
+from snaplight.graph.onnx_import.control_flow import CONTROL_FLOW
 from snaplight.graph.onnx_import.converters import ALL_CONVERTERS
+from snaplight.graph.onnx_import.definitions import definition_of
 from snaplight.graph.onnx_import.dtypes import DTYPES, WIDENING, check_dtype, widened
 from snaplight.graph.onnx_import.folding import fold, handles_sequences
 from snaplight.graph.onnx_import.integers.converter import IntegerConverter
@@ -32,11 +35,13 @@ from snaplight.graph.onnx_import.node import (
     shape_expr,
     shape_of,
 )
+from snaplight.graph.onnx_import.shaping import SHAPING_INPUTS
 from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
 from snaplight.graph.onnx_import.weights import UNPACKED, dequantized_weight, weights_to_keep
 from snaplight.graph.options import QUANTIZED
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+MOST_NODES = 500_000  # loops within loops could unroll for hours
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
@@ -62,7 +67,7 @@ def convert_graph(
     with in_scope(variables), builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
             try:
-                outputs = walk.graph(model.graph)
+                outputs = walk.tensors(model.graph)
             except ModelError as error:  # A builder that is dropped in mid-function prints a warning.
                 outputs, failure = [], error
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
@@ -92,12 +97,20 @@ class _Walk:
     ) -> None:
         self.builder = builder
         self.opset = opset
-        self.values = values
+        self.values: MutableMapping[str, relax.Expr] = values
         self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
         self.kept = kept  # weights that stay quantised
         self.narrow: dict[str, np.ndarray] = {}  # constants of types that no kernel has
+        self.count = 0  # of the nodes so far
         self.known = Known()
         self.integers = IntegerConverter(self._outputs)
+
+    def tensors(self, graph: onnx.GraphProto) -> list[relax.Expr]:
+        outputs = self.graph(graph)
+        for declared, value in zip(graph.output, outputs, strict=True):
+            if not isinstance(value.ty, relax.TensorType):
+                raise ModelError(f"output {declared.name!r} is not a tensor of numbers")
+        return outputs
 
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
         for tensor in graph.initializer:
@@ -109,6 +122,30 @@ class _Walk:
                     self._add(part)
         with _blame("cannot import the graph's outputs"):
             return [self._value(output.name) for output in graph.output]
+
+    def _subgraph(
+        self, graph: onnx.GraphProto, inputs: Sequence[relax.Expr], opset: int = 0
+    ) -> list[relax.Expr]:
+        """Its names hide those outside it, and end with it."""
+        outer = self.values, self.narrow, self.unconverted, self.opset
+        self.values = ChainMap(dict(zip((one.name for one in graph.input), inputs, strict=True)), self.values)
+        self.narrow, self.unconverted, self.opset = (
+            dict(self.narrow),
+            dict(self.unconverted),
+            opset or self.opset,
+        )
+        try:
+            return self.graph(graph)
+        finally:
+            self.values, self.narrow, self.unconverted, self.opset = outer
+
+    def _by_definition(self, proto: onnx.NodeProto, node: Node) -> list[relax.Expr]:
+        if not (found := definition_of(proto, node)):
+            raise NotImplementedError("the operator is not supported")
+        try:
+            return self._subgraph(found[0], [one for one in node.inputs if one is not None], found[1])
+        except ModelError as error:  # The model does not have the nodes that this names.
+            raise error.__cause__ or error from None
 
     def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
         array = numpy_helper.to_array(tensor)
@@ -127,7 +164,9 @@ class _Walk:
         return self.values[name]
 
     def _add(self, proto: onnx.NodeProto) -> None:
-        op = _name(proto)
+        op, self.count = _name(proto), self.count + 1
+        if self.count > MOST_NODES:
+            raise ValueError(f"with its loops unrolled, the graph has more than {MOST_NODES:,} nodes")
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
         attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
         if op == "Constant" and "value" in attrs:
@@ -136,16 +175,26 @@ class _Walk:
         if op.endswith("GatherBlockQuantized") and proto.input[0] in self.narrow:
             attrs[UNPACKED] = 1
         node = Node(op, inputs, attrs, len(proto.output), self.opset, self.builder, self.known)
-        weight = dequantized_weight(node) if self.kept.intersection(proto.output) else None
-        outputs = self.integers.outputs(node) if weight is None else [weight]
+        for index in SHAPING_INPUTS.get(proto.op_type, ()):
+            node.values(index)
+        if op in CONTROL_FLOW:
+            outputs = CONTROL_FLOW[op](node, self._subgraph)
+        elif op not in ALL_CONVERTERS:
+            outputs = fold(node) or self._by_definition(proto, node)
+        elif (
+            op == "DequantizeLinear"
+            and proto.output[0] in self.kept
+            and (weight := dequantized_weight(node)) is not None
+        ):
+            outputs = [weight]
+        else:
+            outputs = self.integers.outputs(node)
         self.values.update(zip(proto.output, outputs, strict=False))
         self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
 
     def _outputs(self, node: Node) -> list[relax.Expr]:
         if node.op == "Identity":
             return node.inputs
-        if node.op == "If":
-            return self.graph(node.attrs["then_branch" if node.values(0)[0] else "else_branch"])
         try:
             if (outputs := fold(node)) is not None:
                 return outputs
@@ -161,8 +210,6 @@ class _Walk:
         return value is None or is_constant(value) or value in self.known.arrays or value in self.known.doubts
 
     def _converted(self, node: Node) -> list[relax.Expr]:
-        if node.op not in ALL_CONVERTERS:
-            raise NotImplementedError("the operator is not supported")
         result = self._emit(ALL_CONVERTERS[node.op](node), node)
         if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
@@ -183,7 +230,9 @@ class _Walk:
 
 def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that an output depends on: an unsupported operator elsewhere does no harm."""
-    if any(node.op_type == "If" for node in graph.node):  # Its branches read values without listing them.
+    if any(
+        node.op_type in CONTROL_FLOW for node in graph.node
+    ):  # Their graphs read values without listing them.
         return list(graph.node)
     needed, live = {output.name for output in graph.output}, []
     for node in reversed(graph.node):

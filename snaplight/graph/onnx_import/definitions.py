@@ -1,0 +1,56 @@
+"""ONNX defines many operators by a graph of simpler ones. That serves where there is no converter."""
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
+
+
+def definition_of(proto: onnx.NodeProto, node: Node) -> tuple[onnx.GraphProto, int] | None:
+    """The graph that computes this node from the inputs that it has, and that graph's opset."""
+    if "." in node.op or not onnx.defs.has(node.op, node.opset):
+        return None
+    schema = onnx.defs.get_schema(node.op, node.opset)
+    versions = [one for one in schema.all_function_opset_versions if one <= node.opset]  # type: ignore[attr-defined]
+    if not versions:
+        return None
+    if (version := max(versions)) in schema.function_opset_versions:  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        text = build(version, proto.SerializeToString(), types)
+    function = onnx.FunctionProto.FromString(text)
+    if not function.node:
+        node.require_fixed()
+        return None
+    given = [name for index, name in enumerate(function.input) if node.input(index) is not None]
+    wanted = function.output[: node.outputs]
+    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (given, wanted))
+    graph = helper.make_graph(function.node, node.op, inputs, outputs)
+    defaults = {name: one.default_value for name, one in schema.attributes.items() if one.default_value.name}
+    _bind(graph, defaults | {attr.name: attr for attr in proto.attribute}, set(function.input) - set(given))
+    return graph, max((one.version for one in function.opset_import if not one.domain), default=version)
+
+
+def _bind(graph: onnx.GraphProto, attrs: dict[str, onnx.AttributeProto], absent: set[str]) -> None:
+    """Gives the definition's nodes the operator's attributes, and takes the absent inputs from them."""
+    for node in graph.node:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for attr in list(node.attribute):
+            if attr.ref_attr_name in attrs:
+                name = attr.name
+                attr.CopyFrom(attrs[attr.ref_attr_name])
+                attr.name = name
+            elif attr.ref_attr_name:
+                node.attribute.remove(attr)
+            elif attr.HasField("g"):
+                _bind(attr.g, attrs, absent)
+
+
+def _type_of(value: object) -> onnx.TypeProto:
+    if not hasattr(getattr(value, "ty", None), "shape"):
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else str(extent) for extent in shape_of(value)]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(value))), shape)

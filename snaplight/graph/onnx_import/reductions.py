@@ -1,0 +1,102 @@
+"""Converters for reductions and running totals."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import relax, te, tirx
+from tvm.relax import op
+
+from snaplight.graph.onnx_import.folding import tensor_of
+from snaplight.graph.onnx_import.movements import cut
+from snaplight.graph.onnx_import.node import Converter, Node, checked_axis, dtype_of, shape_of
+from snaplight.graph.onnx_import.sizes import is_fixed
+
+PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
+LONGEST_DIRECT_TOTAL = 1024  # Up to this length, each element of a running total sums for itself.
+
+Reduce = Callable[[Callable[..., relax.Expr], relax.Expr], relax.Expr]
+
+
+def _extreme(choose: Callable[..., relax.Expr], reduce: Reduce, x: relax.Expr) -> relax.Expr:
+    return (
+        op.astype(reduce(choose, op.astype(x, "int32")), "bool")
+        if dtype_of(x) == "bool"
+        else reduce(choose, x)
+    )
+
+
+def _log_sum_exp(reduce: Reduce, x: relax.Expr) -> relax.Expr:
+    """An infinite largest value is not subtracted, since that would give NaN."""
+    largest, zero = reduce(functools.partial(_keeping, op.max), x), relax.const(0, dtype_of(x))
+    shift = op.where(op.less(op.abs(largest), relax.const(math.inf, dtype_of(x))), largest, zero)
+    return op.add(op.log(reduce(op.sum, op.exp(op.subtract(x, shift)))), reduce(op.max, shift))
+
+
+def _keeping(function: Callable[..., relax.Expr], x: relax.Expr, axes: list[int], _: bool) -> relax.Expr:
+    return function(x, axes, True)
+
+
+FORMULAS: dict[str, Callable[[Reduce, relax.Expr], relax.Expr]] = {
+    "ReduceL1": lambda reduce, x: reduce(op.sum, op.abs(x)),
+    "ReduceL2": lambda reduce, x: op.sqrt(reduce(op.sum, op.multiply(x, x))),
+    "ReduceLogSum": lambda reduce, x: op.log(reduce(op.sum, x)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": functools.partial(_extreme, op.max),
+    "ReduceMean": lambda reduce, x: reduce(op.mean, x),
+    "ReduceMin": functools.partial(_extreme, op.min),
+    "ReduceProd": lambda reduce, x: reduce(op.prod, x),
+    "ReduceSum": lambda reduce, x: reduce(op.sum, x),
+    "ReduceSumSquare": lambda reduce, x: reduce(op.sum, op.multiply(x, x)),
+}
+
+
+def _reduction(node: Node) -> relax.Expr:
+    """With `noop_with_empty_axes`, TVM also leaves out the steps before and after the reduction."""
+    x = node.input(0)
+    rank = len(shape_of(x))
+    axes = [checked_axis(axis, rank) for axis in node.attrs.get("axes") or node.values(1)]
+    axes = axes or ([] if node.attrs.get("noop_with_empty_axes") else list(range(rank)))
+
+    def reduce(function: Callable[..., relax.Expr], terms: relax.Expr) -> relax.Expr:
+        return node.emit(function(terms, axes, bool(node.attrs.get("keepdims", 1))) if axes else terms)
+
+    if "int" in dtype_of(x) and node.op in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
+        return op.astype(FORMULAS[node.op](reduce, node.emit(op.astype(x, "float32"))), dtype_of(x))
+    return FORMULAS[node.op](reduce, x)
+
+
+def _running_total(node: Node) -> relax.Expr:
+    x, [axis] = node.input(0), node.values(1)
+    shape, axis = shape_of(x), checked_axis(axis, len(shape_of(x)))
+    if node.op == "CumSum" and is_fixed(shape) and shape[axis] > LONGEST_DIRECT_TOTAL:
+        return node.convert_with_tvm()
+    reduce, neutral = (te.sum, 0) if node.op == "CumSum" else (PRODUCT, 1)
+
+    def element(at: tuple[Any, ...], x: Any) -> Any:
+        other = te.reduce_axis((0, x.shape[axis]))
+        distance = other.var - at[axis] if node.attrs.get("reverse") else at[axis] - other.var
+        counts = distance >= int(bool(node.attrs.get("exclusive")))
+        return reduce(
+            tirx.if_then_else(counts, x(*at[:axis], other, *at[axis + 1 :]), tirx.const(neutral, x.dtype)),
+            other,
+        )
+
+    return node.compute("running_total", shape, element, x)
+
+
+def _place_of_extreme(node: Node) -> relax.Expr:
+    """For the last of equals, TVM reads the size from a shape tensor."""
+    x, axis, keepdims = node.input(0), node.axis(0), bool(node.attrs.get("keepdims", 1))
+    find, last = op.argmax if node.op == "ArgMax" else op.argmin, shape_of(x)[axis] - 1
+    if not node.attrs.get("select_last_index"):
+        return find(x, axis, keepdims)
+    return op.subtract(tensor_of(node, last), find(cut(node, x, axis, last, -1, -1), axis, keepdims))
+
+
+REDUCTIONS: dict[str, Converter] = {
+    **dict.fromkeys(FORMULAS, _reduction),
+    **dict.fromkeys(("ArgMax", "ArgMin"), _place_of_extreme),
+    **dict.fromkeys(("CumProd", "CumSum"), _running_total),
+}
