@@ -23,6 +23,8 @@ START, END = "<|im_start|>", "<|im_end|>"  # of a turn
 
 class Chat:
     def __init__(self, options: argparse.Namespace) -> None:
+        if options.context > (most := llama.read_config(options.checkpoint)["max_position_embeddings"]):
+            raise ValueError(f"--context cannot pass the model's {most} positions")
         network = llama.build(options.checkpoint, llama.Quantization(bits=4) if options.int4 else None)
         self.model = sl.compile(
             network,
@@ -32,20 +34,20 @@ class Chat:
             caches=llama.caches(network),
         )
         tokenizer = Tokenizer.from_file(str(llama.find_file(options.checkpoint, "tokenizer.json")))
-        self.tokenizer, self.chunk = tokenizer.compile(), options.chunk
-        self.position = 0  # how many tokens the cache holds
-        self.waiting = self.encode(f"{START}system\n{SYSTEM}")  # tokens that it does not hold yet
+        self.tokenizer, self.chunk, self.context = tokenizer.compile(), options.chunk, options.context
+        self.waiting = self.encode(f"{START}system\n{SYSTEM}")  # tokens that the cache does not hold yet
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
     def next_token(self) -> int:
         """Feeds the waiting tokens, a chunk at a time, and returns the likeliest one to follow them."""
+        if self.model.cached + len(self.waiting) > self.context:
+            raise ValueError(f"the conversation is longer than --context, {self.context} tokens")
         while self.waiting:
             tokens, self.waiting = self.waiting[: self.chunk], self.waiting[self.chunk :]
-            positions = self.position + np.arange(len(tokens))
+            positions = self.model.cached + np.arange(len(tokens))
             (logits,) = self.model.run({"input_ids": np.array([tokens]), "position_ids": positions[None]})
-            self.position += len(tokens)
         return int(logits.argmax())
 
     def reply(self, message: str, most_tokens: int) -> Iterator[str]:
@@ -74,9 +76,11 @@ def main() -> None:
     try:
         chat = Chat(options)
         for message in options.messages or filter(None, map(str.strip, sys.stdin)):
-            for text in chat.reply(message, options.tokens):
-                print(text, end="", flush=True)
-            print(flush=True)
+            try:
+                for text in chat.reply(message, options.tokens):
+                    print(text, end="", flush=True)
+            finally:
+                print(flush=True)
     except (sl.SnaplightError, OSError, ValueError) as error:
         sys.exit(f"generate: {error}")
     except KeyboardInterrupt:

@@ -79,11 +79,15 @@ def find_file(checkpoint: str, name: str) -> Path:
     return Path(checkpoint, name) if Path(checkpoint).is_dir() else Path(hf_hub_download(checkpoint, name))
 
 
+def read_config(checkpoint: str) -> dict[str, Any]:
+    return json.loads(find_file(checkpoint, "config.json").read_bytes())
+
+
 def build(
     checkpoint: str = SMOLLM2, quantization: Quantization | None = None, layers: int | None = None
 ) -> onnx.ModelProto:
     """The model in float32, or its first `layers` layers. `quantization` leaves the embedding as it is."""
-    config = json.loads(find_file(checkpoint, "config.json").read_bytes())
+    config = read_config(checkpoint)
     for key, value in SUPPORTED.items():
         if config.get(key) != value:
             raise ValueError(f"{checkpoint} has {key} = {config.get(key)!r}, and only {value!r} is supported")

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from benchmarks.models.language import Reference, inputs_of
 from examples import llama
 from tests.graph.nets import reference
 from tests.support import assert_close, random
-from tests.test_examples import run
+from tests.test_examples import EXAMPLES, run
 
 WIDTH, HIDDEN, HEADS, KEY_HEADS, SIZE, VOCABULARY = 32, 40, 4, 2, 8, 49152
 CONFIG = {
@@ -107,6 +109,7 @@ def test_another_architecture_is_refused_by_name(tmp_path):
 
 def test_a_chat_in_small_chunks_equals_the_reference_on_whole_turns(checkpoint, tmp_path):
     options = ["--checkpoint", checkpoint, "--int4", "--dtype=float32", "--chunk=7", "--tokens=4"]
+    options += ["--context=128"]
     printed = run("generate.py", tmp_path, "Hello", "Again", *options)
 
     tokenizer = Tokenizer.from_file(f"{checkpoint}/tokenizer.json").compile()
@@ -120,3 +123,12 @@ def test_a_chat_in_small_chunks_equals_the_reference_on_whole_turns(checkpoint, 
             tokens.append(int(Reference(network).run(inputs_of(tokens))[0].argmax()))
         expected += tokenizer.decode(tokens[-4:]) + "\n"
     assert printed == expected
+
+
+def test_a_context_past_the_models_positions_is_refused(checkpoint):
+    command = [sys.executable, EXAMPLES / "generate.py", "Hello", "--checkpoint", checkpoint, "--context=129"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "generate: --context cannot pass the model's 128 positions\n",
+    )
