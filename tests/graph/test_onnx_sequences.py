@@ -87,7 +87,8 @@ def test_long_scatters_and_totals_on_the_device():
         assert_close(ours, theirs)
 
 
-def test_a_huge_constant_is_not_made_at_import():
-    text = "g (float[1] x) => (y) { ones = ConstantOfShape(shape) y = Add(x, ones) }"
-    module = import_onnx(parse(text, shape=[10**6, 10**6]), {})
-    assert list(module["main"].ret_ty.shape) == [10**6, 10**6]
+@pytest.mark.parametrize("made", ["ConstantOfShape(shape)", "Expand(column, shape)", "Mul(column, row)"])
+def test_a_huge_constant_is_not_made_at_import(made):
+    text = f"g (float[1] x) => (y) {{ huge = {made} y = Add(x, huge) }}"
+    model = parse(text, shape=[10**6, 10**6], column=weight(10**6, 1), row=weight(10**6))
+    assert list(import_onnx(model, {})["main"].ret_ty.shape) == [10**6, 10**6]

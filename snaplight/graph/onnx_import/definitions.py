@@ -1,10 +1,9 @@
 """ONNX defines many operators by a graph of simpler ones. That serves where there is no converter."""
 
-import numpy as np
 import onnx
 from onnx import helper
 
-from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
+from snaplight.graph.onnx_import.node import Node, type_of
 
 
 def definition_of(proto: onnx.NodeProto, node: Node) -> tuple[onnx.GraphProto, int] | None:
@@ -18,7 +17,7 @@ def definition_of(proto: onnx.NodeProto, node: Node) -> tuple[onnx.GraphProto, i
     if (version := max(versions)) in schema.function_opset_versions:  # type: ignore[attr-defined]
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
-        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        types = [type_of(value).SerializeToString() for value in node.inputs]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
         text = build(version, proto.SerializeToString(), types)
     function = onnx.FunctionProto.FromString(text)
@@ -47,10 +46,3 @@ def _bind(graph: onnx.GraphProto, attrs: dict[str, onnx.AttributeProto], absent:
                 node.attribute.remove(attr)
             elif attr.HasField("g"):
                 _bind(attr.g, attrs, absent)
-
-
-def _type_of(value: object) -> onnx.TypeProto:
-    if not hasattr(getattr(value, "ty", None), "shape"):
-        return onnx.TypeProto()
-    shape = [extent if isinstance(extent, int) else str(extent) for extent in shape_of(value)]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(value))), shape)

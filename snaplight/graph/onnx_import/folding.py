@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
+from onnx.shape_inference import InferenceError, infer_node_outputs
 from tvm import relax, tirx
 
 from snaplight.analysis.expressions import flatten
-from snaplight.graph.onnx_import.movements import broadcast
-from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of, type_of
 from snaplight.graph.onnx_import.sizes import (
     Size,
     Unsettled,
@@ -23,9 +24,10 @@ from snaplight.graph.onnx_import.sizes import (
     larger,
     smaller,
 )
+from snaplight.graph.region import array_of
 
 MOST_SIZES = 64  # elements: a larger tensor is data
-MOST_REPEATED = 2**26  # elements: a larger tensor of repeats is left for kernels to compute
+MOST_MADE = 2**26  # elements: a larger result of smaller constants is left for kernels to compute
 FINEST_STEP = 256  # float32 is exact on sizes in steps of one over this
 
 # These only move the elements of the inputs in the slice.
@@ -72,7 +74,8 @@ def fold(node: Node) -> list[relax.Expr] | None:
     if node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial") or handles_sequences(node):
         return None
     if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
-        if _repeated_size(node) > MOST_REPEATED:
+        given_size = sum(math.prod(shape_of(value)) for value in node.inputs if value is not None)
+        if _output_size(node) > max(MOST_MADE, given_size):
             return None
         arrays = node.try_to_evaluate()
         return arrays and list(map(constant, arrays))
@@ -85,16 +88,20 @@ def fold(node: Node) -> list[relax.Expr] | None:
     return result and [tensor_of(node, *result)]
 
 
-def _repeated_size(node: Node) -> float:
-    """For the operators that make a large tensor from a few numbers, at most how many elements."""
-    if node.op == "Range":
-        [start], [limit], [step] = map(node.values, range(3))
-        return (limit - start) / step if step else 0
-    if node.op == "Expand":
-        return math.prod(broadcast(shape_of(node.input(0)), [abs(n) for n in node.values(1)]))
-    if node.op == "Tile":
-        return math.prod([*shape_of(node.input(0)), *node.values(1)])
-    return math.prod(node.values(0)) if node.op == "ConstantOfShape" else 0
+def _output_size(node: Node) -> int:
+    """The elements of a node of constants, before they are computed. 0 if ONNX cannot tell."""
+    proto = node.proto()
+    given = {name: value for name, value in zip(proto.input, node.inputs, strict=True) if name}
+    arrays = {name: array_of(value) for name, value in given.items()}
+    data = {
+        name: numpy_helper.from_array(array) for name, array in arrays.items() if array.size <= MOST_SIZES
+    }
+    try:
+        schema = onnx.defs.get_schema(node.op, node.opset)
+        types = infer_node_outputs(schema, proto, {name: type_of(one) for name, one in given.items()}, data)
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError, InferenceError):
+        return 0
+    return sum(math.prod(dim.dim_value for dim in one.tensor_type.shape.dim) for one in types.values())
 
 
 def handles_sequences(node: Node) -> bool:
@@ -132,7 +139,7 @@ def _moved(node: Node) -> list[relax.Expr] | None:
         table.extend(array.flat)
     if "reduction" in node.attrs or not all(value is None or is_constant(value) for value in inputs):
         return None
-    if _repeated_size(node.with_inputs(*inputs)) > MOST_SIZES:
+    if _output_size(node.with_inputs(*inputs)) > MOST_SIZES:
         return None
     numbers, dtype = node.with_inputs(*inputs).try_to_evaluate(), dtype_of(node.input(moved[0]))
     if numbers is None or any(one.size > MOST_SIZES for one in numbers):

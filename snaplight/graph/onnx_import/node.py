@@ -38,6 +38,14 @@ def dtype_of(value: relax.Expr) -> str:
     return str(value.ty.dtype.dtype)
 
 
+def type_of(value: relax.Expr | None) -> onnx.TypeProto:
+    if not isinstance(getattr(value, "ty", None), relax.TensorType):
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else str(extent) for extent in shape_of(value)]
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(value)))
+    return onnx.helper.make_tensor_type_proto(element, shape)
+
+
 def shape_expr(shape: Sequence[Any]) -> relax.Expr:
     return relax.ShapeExpr(list(map(to_tir, shape)))
 
@@ -150,6 +158,10 @@ class Node:
             if isinstance(getattr(value, "ty", None), relax.TensorType) and not is_fixed(shape_of(value)):
                 raise Unsettled(f"it needs a fixed shape, not {list(shape_of(value))}")
 
+    def proto(self) -> onnx.NodeProto:
+        inputs = ["" if value is None else f"in{index}" for index, value in enumerate(self.inputs)]
+        return onnx.helper.make_node(self.op, inputs, [f"out{n}" for n in range(self.outputs)], **self.attrs)
+
     def try_to_evaluate(self) -> list[np.ndarray] | None:
         try:
             return self.evaluate()
@@ -158,13 +170,11 @@ class Node:
 
     def evaluate(self) -> list[np.ndarray]:
         """The outputs of a node whose inputs are all constants, from ONNX's reference implementation."""
-        names = ["" if value is None else f"in{index}" for index, value in enumerate(self.inputs)]
-        feeds = {name: value.value.numpy() for name, value in zip(names, self.inputs, strict=True) if name}
-        outputs = [f"out{index}" for index in range(self.outputs)]
-        node = onnx.helper.make_node(self.op, names, outputs, **self.attrs)
+        node = self.proto()
+        feeds = {name: one.value.numpy() for name, one in zip(node.input, self.inputs, strict=True) if name}
         # The evaluator ignores the opset of a bare node, so it gets a function.
         function = onnx.helper.make_function(
-            "", "", list(feeds), outputs, [node], [onnx.helper.make_opsetid("", self.opset)]
+            "", "", list(feeds), node.output, [node], [onnx.helper.make_opsetid("", self.opset)]
         )
         with np.errstate(all="ignore"):
             return [np.asarray(y) for y in ReferenceEvaluator(function).run(None, feeds, attributes={})]
