@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,21 +13,29 @@ from snaplight.analysis.expressions import (
     Buffer,
     Expr,
     Var,
-    all_of,
     bytes_of,
     cast,
     dtype_of,
+    index,
     rewrite,
     substitute,
     variables,
 )
 from snaplight.analysis.extents import ceil_div, is_symbolic
 from snaplight.analysis.parsing import stages_of
-from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, vars_of, volume
+from snaplight.analysis.stages import MOST_INLINED_LOADS, Axis, Declined, Fold, Stage, moving, vars_of, volume
 from snaplight.analysis.widths import widen_floats, widened
 
 LANES = 4  # of a texel
 LONGEST_RUN = 32  # products that may be summed in float16 before the sum goes to float32
+MOST_STATISTICS = 3  # of a row; each takes a barrier
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic:
+    total: Var
+    fold: Fold
+    term: Expr  # it may use the totals before it
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +51,7 @@ class FusedReduction:
     term: Expr
     total: Var  # float32 where the function sums in float16
     outputs: tuple[Stage, ...]
+    statistics: tuple[Statistic, ...] = ()  # single numbers that `term` and `outputs` use, as a norm's
 
     @property
     def lane(self) -> Axis:
@@ -57,23 +66,61 @@ def parameter_bytes(func: tirx.PrimFunc) -> int:
     return sum(map(bytes_of, filter(tirx.is_buffer_var, func.params)))
 
 
-def match_reduction(func: tirx.PrimFunc, symbolic: bool = False) -> FusedReduction:
-    stages = list(stages_of(func, symbolic))
-    for number in [n for n, stage in enumerate(stages) if stage.fold][:-1]:
-        if _is_small_filter(stages[number]):
-            stages[number] = _written_out(stages[number])
-    reductions, outputs = reductions_and_outputs(stages, func.params)
-    if len(reductions) != 1:
-        raise Declined("it has several reductions" if reductions else "it has no reduction")
-    return fuse_reduction(func, reductions[0], outputs)
+def match_reduction(func: tirx.PrimFunc) -> FusedReduction:
+    """For rules that take neither symbolic shapes nor statistics."""
+    earlier, last, outputs = _parts(func, stages_of(func))
+    if earlier:
+        raise Declined("it has several reductions")
+    return fuse_reduction(func, last, outputs)
 
 
-def reductions_and_outputs(stages: Sequence[Stage], params: Sequence[Var]) -> tuple[list[Stage], list[Stage]]:
-    """With every other stage inlined into them."""
+def match_general_reduction(func: tirx.PrimFunc) -> FusedReduction:
+    earlier, last, outputs = _parts(func, stages_of(func, symbolic=True))
+    if len(earlier) > MOST_STATISTICS or any(moving(one.axes) for one in earlier):
+        raise Declined("it has several reductions")
+    totals = {one.buffer: tirx.Var("total", widened(dtype_of(one.buffer))) for one in earlier}
+    if not totals.keys().isdisjoint(variables([[one.indices, one.condition] for one in outputs])):
+        raise Declined("where an output goes depends on a statistic")
+
+    def using_totals(stage: Stage) -> Stage:
+        return replace(stage, value=with_totals(stage.value, totals)) if totals else stage
+
+    statistics = tuple(
+        Statistic(totals[one.buffer], one.fold, widen_floats(one.value_at([index(0)] * len(one.axes))))
+        for one in map(using_totals, earlier)
+        if one.fold
+    )
+    return replace(
+        fuse_reduction(func, using_totals(last), list(map(using_totals, outputs))), statistics=statistics
+    )
+
+
+def with_totals(value: Expr, totals: Mapping[Buffer, Var]) -> Expr:
+    """With a variable in place of each load of these reductions."""
+    return rewrite(
+        value, ir.TensorLoad, lambda at: cast(totals[at.source], dtype_of(at)) if at.source in totals else at
+    )
+
+
+def _parts(func: tirx.PrimFunc, stages: Sequence[Stage]) -> tuple[list[Stage], Stage, list[Stage]]:
+    """The earlier reductions, the last one and the outputs."""
+    filters = [stage.buffer for stage in stages if stage.fold][:-1]
+    reductions, outputs = reductions_and_outputs(stages, func.params, set(filters))
+    if not reductions:
+        raise Declined("it has no reduction")
+    return reductions[:-1], reductions[-1], outputs
+
+
+def reductions_and_outputs(
+    stages: Sequence[Stage], params: Sequence[Var], filters: Collection[Buffer] = ()
+) -> tuple[list[Stage], list[Stage]]:
+    """With every other stage inlined into them, and those of `filters` that are small depthwise convs too."""
     inlined: dict[Buffer, Stage] = {}
     reductions, outputs, results = [], [], set(params)
     for stage in stages:
         stage = stage.inlining(inlined)
+        if stage.buffer in filters and _is_small_filter(stage):
+            stage = _written_out(stage)
         if len(stage.loads) > MOST_INLINED_LOADS:
             raise Declined("its expressions are too large to inline")
         if stage.fold:
@@ -112,7 +159,7 @@ def with_lanes(reduction: FusedReduction, axis: Axis) -> FusedReduction:
     )
     outputs = (one.substituting({axis.var: position}, axes) for one in reduction.outputs)
     exists = position < axis.extent if is_ragged else None
-    guarded = tuple(replace(one, condition=all_of([exists, one.condition])) for one in outputs)
+    guarded = tuple(one.only_if([exists]) for one in outputs)
     return replace(reduction, axes=axes, term=term, outputs=guarded)
 
 
@@ -142,8 +189,5 @@ def _from_total(output: Stage, reduction: Stage, total: Var) -> Stage:
     if reduction.buffer in variables([output.indices, output.condition]):
         raise Declined("where an output goes depends on the reduction's result")
 
-    def use_total(at: ir.TensorLoad) -> Expr:
-        return cast(total, dtype_of(at)) if at.source.same_as(reduction.buffer) else at
-
-    value = widen_floats(rewrite(output.value, ir.TensorLoad, use_total))
+    value = widen_floats(with_totals(output.value, {reduction.buffer: total}))
     return replace(output, axes=reduction.axes, value=cast(value, dtype_of(output.buffer)))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tvm import ir, tirx
+from tvm import tirx
 
-from snaplight.analysis.expressions import Buffer, Expr, Var, cast, dtype_of, rewrite, substitute, variables
+from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, substitute, variables
 from snaplight.analysis.parsing import stages_of
-from snaplight.analysis.reductions import LANES, reductions_and_outputs
-from snaplight.analysis.stages import Axis, Declined, Fold, Stage, moving
+from snaplight.analysis.reductions import (
+    LANES,
+    MOST_STATISTICS,
+    Statistic,
+    reductions_and_outputs,
+    with_totals,
+)
+from snaplight.analysis.stages import Axis, Declined, Stage, moving
 from snaplight.analysis.widths import widen_floats, widened
-
-MOST_STATISTICS = 3  # of a row; each takes a barrier
 
 
 class RowFrame:
@@ -54,13 +58,6 @@ def restated(stage: Stage, axes: dict[Axis, Axis]) -> Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Statistic:
-    total: Var
-    fold: Fold
-    term: Expr  # it may use the totals before it
-
-
-@dataclass(frozen=True, eq=False)
 class RowMap:
     """`lane` is apart from the other axes, and has one point where the tensors have no texels."""
 
@@ -97,11 +94,8 @@ def match_row_map(func: tirx.PrimFunc) -> RowMap:
         (along if is_summed else rows).append(texel)
         values = {last.var: texel.var * lane.extent + lane.var}
 
-    def use_total(at: ir.TensorLoad) -> Expr:
-        return cast(totals[at.source], dtype_of(at)) if at.source in totals else at
-
     def finished(value: Expr) -> Expr:
-        return widen_floats(rewrite(substitute(value, values), ir.TensorLoad, use_total))
+        return widen_floats(with_totals(substitute(value, values), totals))
 
     statistics = [
         Statistic(totals[one.buffer], one.fold, finished(one.value)) for one in reductions if one.fold

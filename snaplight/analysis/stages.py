@@ -14,6 +14,7 @@ from snaplight.analysis.expressions import (
     Buffer,
     Expr,
     Var,
+    all_of,
     is_constant,
     load,
     loads,
@@ -119,6 +120,9 @@ class Stage:
 
     def value_at(self, indices: Sequence[Expr]) -> Expr:
         return substitute(self.value, dict(zip(vars_of(self.axes), indices, strict=True)))
+
+    def only_if(self, tests: Iterable[Expr | None]) -> Stage:
+        return replace(self, condition=all_of([*tests, self.condition]))
 
     def inlining(self, producers: Mapping[Buffer, Stage]) -> Stage:
         """This stage with its loads of `producers` replaced by their values."""

@@ -14,7 +14,7 @@ from snaplight.analysis.expressions import Buffer, dtype_of, is_static, shape_of
 from snaplight.analysis.reads import Reads, reads_in
 from snaplight.analysis.stages import vars_of
 from snaplight.graph.caches import CACHE
-from snaplight.graph.merging import DepthwiseMerger
+from snaplight.graph.merging import Merger
 from snaplight.graph.options import Options
 from snaplight.graph.packing import PackedKernel
 from snaplight.targets import Limits
@@ -113,7 +113,7 @@ class TextureEmitter(Emitter):
         self._texture_devices = {scope: relax.VDevice(target, 0, scope) for scope in TEXTURE_SCOPES}
         self.devices += self._texture_devices.values()
         self._limits = Limits.of(target)
-        self._merger = DepthwiseMerger(target, options.accumulate)
+        self._merger = Merger(target, options.accumulate)
 
     def _choose_storage(
         self, kernels: Sequence[PackedKernel], caches: Collection[Buffer]

@@ -1,7 +1,8 @@
-"""Computes a depthwise conv inside the 1x1 conv that reads it, where the planner's cost says that this wins.
+"""Computes a kernel inside the 1x1 conv or matmul that reads it, where the planner's cost says it wins.
 
-A depthwise conv is bound by memory. Merged, its result is never stored, but each tile of output slices
-computes it again. So it wins on large images with few output channels.
+Merged, its result is never stored, but each tile of output slices computes it again. So a depthwise conv,
+which is bound by memory, wins on large images with few output channels. A norm or an activation of a single
+row wins by its launch, since the GEMV after it waits for its weights.
 """
 
 from __future__ import annotations
@@ -14,16 +15,17 @@ from dataclasses import dataclass, replace
 from tvm.target import Target
 
 from snaplight.analysis.expressions import Buffer
-from snaplight.analysis.stages import Declined
 from snaplight.graph.packing import PackedKernel
-from snaplight.schedule_rules.adreno import Conv
+from snaplight.schedule_rules.adreno import Conv, Fallback, Normalization
+from snaplight.schedule_rules.base import Rule, estimate
 from snaplight.targets import Limits
 
-LEAST_GAIN = 1.1  # the planner knows a merged kernel's registers less well
+# The planner knows the registers of a merged depthwise conv less well.
+LEAST_GAINS = {"depthwise": 1.1, "row": 1.0}
 
 
 @dataclass(frozen=True)
-class DepthwiseMerger:
+class Merger:
     target: Target
     accumulate: str
 
@@ -31,31 +33,30 @@ class DepthwiseMerger:
         readers = Counter(source for kernel in kernels for source in kernel.sources)
         merged: list[PackedKernel] = []
         for kernel in kernels:
-            last = merged[-1] if merged else None
+            last, conv = merged[-1] if merged else None, [Conv(self.accumulate)]
             if last and _feeds_only(last, kernel, readers):
                 both = replace(kernel, prologue=last.stages)
-                apart = self._microseconds(last, scopes) + self._microseconds(kernel, scopes)
-                if self._microseconds(both, scopes) * LEAST_GAIN < apart:
+                first = self._microseconds(
+                    last, scopes, conv if last.reduction else [Normalization(), Fallback()]
+                )
+                apart = first + self._microseconds(kernel, scopes, conv)
+                if self._microseconds(both, scopes, conv) * LEAST_GAINS[last.kind] < apart:
                     merged[-1] = both
                     continue
             merged.append(kernel)
         return merged
 
-    def _microseconds(self, kernel: PackedKernel, scopes: Mapping[Buffer, str]) -> float:
-        rule, params = (
-            Conv(self.accumulate),
-            kernel.sources + kernel.sizes + [stage.buffer for stage in kernel.outputs],
-        )
-        try:
-            matched = rule.match(kernel.function(params, scopes))
-        except Declined:
+    def _microseconds(
+        self, kernel: PackedKernel, scopes: Mapping[Buffer, str], rules: Sequence[Rule]
+    ) -> float:
+        params = kernel.sources + kernel.sizes + [stage.buffer for stage in kernel.outputs]
+        if len(params) > Limits.of(self.target).arguments:
             return math.inf
-        fits = len(params) <= Limits.of(self.target).arguments
-        return rule.plan(matched, self.target)[0].microseconds if fits else math.inf
+        return estimate(kernel.function(params, scopes), rules, self.target) or math.inf
 
 
 def _feeds_only(first: PackedKernel, second: PackedKernel, readers: Counter[Buffer]) -> bool:
-    if not (first.kind == "depthwise" and second.kind == "pointwise" and len(first.outputs) == 1):
+    if not (first.kind in LEAST_GAINS and second.kind == "pointwise" and len(first.outputs) == 1):
         return False
     assert second.reduction
     (result,) = first.outputs

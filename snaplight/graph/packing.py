@@ -44,7 +44,7 @@ from snaplight.graph.options import Options
 from snaplight.graph.precision import suits_float16
 from snaplight.graph.region import Region
 
-Kind = Literal["conversion", "depthwise", "pointwise", "other"]
+Kind = Literal["conversion", "depthwise", "pointwise", "row", "other"]
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Packer:
         return replace(layout, shape=tuple(shape)).physical_shape
 
     def _kind(self, kernel: Kernel) -> Kind:
-        """A conversion only copies a model input or output to another layout."""
+        """A conversion only copies a model input or output to another layout. A row maps one vector."""
         if contraction := kernel.contraction:
             if not contraction.channel:
                 return "depthwise"
@@ -139,7 +139,10 @@ class Packer:
         first, *others = kernel.members.values()
         is_copy = not (kernel.reduction or kernel.inner or others) and isinstance(first.value, ir.TensorLoad)
         is_at_edge = first.buffer in self._region.outputs or self._region.inputs.keys() & first.sources
-        return "conversion" if is_copy and is_at_edge else "other"
+        if is_copy and is_at_edge:
+            return "conversion"
+        is_private = first.buffer not in self._region.outputs and not kernel.reduction
+        return "row" if is_private and len(moving(kernel.axes)) == 1 else "other"
 
     def _inner(self, kernel: Kernel, stage: Stage, axes: tuple[Axis, ...], point: list[Expr]) -> Stage:
         """The kernel's axes become physical ones. Others, such as attention's keys, stay."""

@@ -24,7 +24,7 @@ from snaplight.analysis.expressions import (
     variables,
 )
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage, axes_for, vars_of
+from snaplight.analysis.stages import Axis, Stage, axes_for, moving, vars_of
 from snaplight.graph.contractions import Contraction, find_contraction
 from snaplight.graph.movements import is_movement
 from snaplight.graph.precision import largest_magnitude
@@ -42,7 +42,11 @@ class _Projection:
 
 
 def merge_projections(region: Region) -> None:
-    """Only where nothing but moves follow: other steps would be fused into each matmul of their own."""
+    """Where nothing but moves follow: other steps would be fused into each matmul of their own.
+
+    For a single row, the next matmul can take those steps instead. A model with caches has such a plan too,
+    and merges for every length, so that its plans share their weights.
+    """
     readers, siblings = readers_of(region.stages), defaultdict(list)
     for stage in region.stages:
         if projection := _projection(stage, region, readers):
@@ -74,7 +78,8 @@ def _projection(
     ):
         (result,) = after
     moves = all(is_movement(one.value) and not one.fold for one in readers[result.buffer])
-    return _Projection(found, weight, bias, result) if moves else None
+    is_decoding = bool(region.caches) or not moving(stage.axes[:-1])
+    return _Projection(found, weight, bias, result) if moves or is_decoding else None
 
 
 def _is_by_feature(at: ir.TensorLoad, feature: Axis, region: Region) -> bool:

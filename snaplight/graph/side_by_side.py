@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from snaplight.analysis.expressions import all_of, unflatten
+from snaplight.analysis.expressions import unflatten
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, vars_of, volume
 from snaplight.graph.packing import PackedKernel
@@ -46,6 +46,6 @@ def _as_one(group: Sequence[PackedKernel]) -> PackedKernel:
         place = [*unflatten(tirx.max(number, 0), [axis.extent for axis in own[:-1]]), lane.var]
         for stage in kernel.outputs:
             stage = stage.substituting(dict(zip(vars_of(own), place, strict=True)), axes)
-            stores.append(replace(stage, condition=all_of([number >= 0, number < count, stage.condition])))
+            stores.append(stage.only_if([number >= 0, number < count]))
         start += count
     return replace(group[0], outputs=tuple(stores))

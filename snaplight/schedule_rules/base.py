@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -147,6 +148,14 @@ def decide(func: tirx.PrimFunc, rules: Sequence[Rule], target: Target) -> Decisi
             scheduled = rule.schedule(matched, choice.plan).mod["main"]
             return Decision(scheduled, rule.name, choice.plan, declined, func, choice.tuned, choice.reason)
     return Decision(func, "none", None, declined)
+
+
+def estimate(func: tirx.PrimFunc, rules: Sequence[Rule], target: Target) -> float | None:
+    """The microseconds of the default plan of the first rule that matches."""
+    for rule in rules:
+        with contextlib.suppress(Declined):
+            return rule.plan(rule.match(func), target)[0].microseconds
+    return None
 
 
 def needs_schedule(func: object) -> bool:

@@ -109,3 +109,13 @@ def test_a_window_needs_a_causal_mask():
     )
     with pytest.raises(sl.ModelError, match="window needs a causal mask"):
         sl.compile(mod)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("width", [24, 150])
+def test_the_matmuls_of_a_single_row_take_its_norm_and_gate(width, dtype):
+    net = Net()
+    x = written_norm(net, linear(net, net.input(1, 1, 8), width))
+    gate, up = linear(net, x, 40), linear(net, x, 40)
+    model = net.check(linear(net, net.Mul(net.Mul(gate, net.Sigmoid(gate)), up), 12), dtype=dtype)
+    assert rules(model) == ["default", "conv", "conv", "conv"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm import s_tir, tirx
@@ -14,7 +13,7 @@ from tvm.target import Target
 
 from snaplight.analysis.attention import TiledAttention, match_attention
 from snaplight.analysis.building import function_of
-from snaplight.analysis.expressions import Expr, all_of, index, substitute
+from snaplight.analysis.expressions import Expr, index, substitute
 from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.stages import Axis, Fold, Stage, vars_of
 from snaplight.records import Data
@@ -230,7 +229,7 @@ class _Chunked:
         stores = (
             one.substituting(position, (*items.work_item, *tile)) for one in attention.reduction.outputs
         )
-        self.blocks["store"] = [replace(one, condition=all_of([*tests, one.condition])) for one in stores]
+        self.blocks["store"] = [one.only_if(tests) for one in stores]
 
     def _across_teams(self, top: Stage, mass: Stage, sums: Stage) -> tuple[Stage, Stage]:
         own = {"tops": top, "team_masses": mass, "team_sums": sums}

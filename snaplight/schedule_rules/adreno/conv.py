@@ -11,7 +11,7 @@ from tvm.target import Target
 from snaplight.analysis.convolutions import Convolution, Slide, match_convolution, match_matmul
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
 from snaplight.analysis.extents import is_symbolic
-from snaplight.analysis.reductions import LANES, match_reduction
+from snaplight.analysis.reductions import LANES, match_general_reduction
 from snaplight.analysis.stages import Axis, Stage
 from snaplight.analysis.widths import widen_floats
 from snaplight.errors import InputError
@@ -44,7 +44,7 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         self.accumulate = accumulate
 
     def match(self, func: tirx.PrimFunc) -> tuple[Convolution, ConvProblem]:
-        conv = self._recognise(match_reduction(func, symbolic=True))
+        conv = self._recognise(match_general_reduction(func))
         # One pixel uses each weight once, so it waits for memory and float32 products cost nothing.
         has_one_pixel = conv.rows.pixel.extent * conv.columns.pixel.extent == 1
         if self.accumulate == "float32":

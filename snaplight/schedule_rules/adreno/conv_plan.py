@@ -21,12 +21,14 @@ from snaplight.targets import Chip, Limits
 
 MOST_PIXELS, MOST_SLICES = 16, 8  # along a side of a tile
 CHANNEL_UNROLLS = (1, 2, 4)
-WORD_UNROLLS = (2, 4, 8)
+WORD_UNROLLS = (1, 2, 4, 8)
 MOST_SPLITS = 32
 UNEVEN_SPLITS = (2, 4, 8, 16)
 MOST_UNROLLED_MULTIPLIES = 400  # of a texel by a scalar: some 15 KB of code, to stay in the cache
 MOST_REGISTERS = 43  # of 48, leaving the compiler some room
 MOST_HALF_TEXELS = 48  # float16 values can only live in the first 24 registers
+MOST_DECODED_TEXELS = 48  # in straight-line code: compilers decode weights far ahead of their use
+MOST_FLATTENED_STEPS = 3  # compilers unroll a loop this short
 STRIDE_HEADROOM = 6  # of those, since compilers overlap the steps of a strided window
 RANKED = 128  # plans that are kept
 SAME_TILE_PENALTY = 1.04  # on a plan's rank, for each better one with its tile, so that a tuner meets variety
@@ -106,11 +108,11 @@ def _steps(problem: ConvProblem) -> list[tuple[int, int, int]]:
     """
     rows, columns = problem.rows.taps, problem.columns.taps
     single_taps = [(n, 1, 1) for n in CHANNEL_UNROLLS if problem.channels % n == 0]
-    if problem.stretches and rows == columns == 1:
+    if problem.decodes_weights:
         # A step decodes whole words, so that its shifts are constants.
         word = min(length for length, _ in problem.stretches)
         whole = [n for n in WORD_UNROLLS if problem.channels % n == 0 and n * problem.part % word == 0]
-        single_taps += [(n, 1, 1) for n in whole]
+        return [(n, 1, 1) for n in whole] or single_taps
     return list(dict.fromkeys([(1, columns, rows), (1, 1, rows), *single_taps]))
 
 
@@ -128,7 +130,7 @@ def _tile_sizes(problem: ConvProblem, step: tuple[int, int, int]) -> np.ndarray:
         & (_live_texels(problem, tile)[0] + headroom <= MOST_HALF_TEXELS)
         & (_registers(problem, tile) <= MOST_REGISTERS)
     )
-    return sizes.T[fits | (tile.outputs * math.prod(step) == 1)]
+    return sizes.T[fits | ((tile.outputs == 1) & (step == min(_steps(problem))))]
 
 
 def _sides(extent: int, most: int) -> list[int]:
@@ -187,6 +189,10 @@ def _microseconds(problem: ConvProblem, tile: Tile, group: WorkGroup, chip: Chip
     fits = (pool_bytes <= limits.local_bytes) & ((rounds > 1) == group.in_rounds)
     if problem.reads_weight_buffers:
         fits &= problem.channels % (group.splits * tile.channels) == 0
+    if problem.decodes_weights:
+        steps = problem.channels // (group.splits * tile.channels)
+        straight = tile.channels * problem.part * np.where(steps <= MOST_FLATTENED_STEPS, steps, 1)
+        fits &= (straight * tile.slices <= MOST_DECODED_TEXELS) | (tile.slices == 1)
     return np.where(fits, times, np.inf)
 
 

@@ -83,6 +83,7 @@ class ConvProblem:
         pixels = {conv.rows.pixel.var, conv.columns.pixel.var} & variables(conv.data) or None
         lanes = [conv.part, lane] if conv.is_depthwise else [conv.part]
         data = traffic_of([conv.data], lanes, pixels)
+        statistics = (traffic_of([one.term], one.fold.axes[-1:]) for one in reduction.statistics)
         weight, stretches = _weight_traffic(conv)
         return cls(
             batch=int(volume(conv.batch)),
@@ -101,7 +102,7 @@ class ConvProblem:
             epilogue=traffic_of([output.value for output in reduction.outputs], [lane], pixels),
             store_words=store_words(reduction.outputs, lane),
             dram_bytes=reduction.dram_bytes,
-            once_a_channel=traffic_of([conv.data], lanes) + data * -1,
+            once_a_channel=sum(statistics, traffic_of([conv.data], lanes) + data * -1),
             filter=(_filter(conv.data, conv.rows), _filter(conv.data, conv.columns)),
             stretches=stretches,
         )
@@ -147,6 +148,10 @@ class ConvProblem:
     @property
     def reads_weight_buffers(self) -> bool:
         return any(one.buffer_words for one in (self.weight, *(traffic for _, traffic in self.stretches)))
+
+    @property
+    def decodes_weights(self) -> bool:
+        return bool(self.stretches and self.weight.operations) and self.rows.taps == self.columns.taps == 1
 
     def axes_outside_run(self, step: tuple[int, ...]) -> int:
         """How many of a step's axes lie outside a run, which takes the last ones until it is long enough."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import s_tir, tirx
@@ -12,23 +11,21 @@ from tvm.target import Target
 
 from snaplight.analysis.building import function_of
 from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
-from snaplight.analysis.expressions import Expr, Var, all_of, cast, dtype_of, substitute, unflatten
-from snaplight.analysis.extents import ceil_div
+from snaplight.analysis.expressions import dtype_of
 from snaplight.analysis.reductions import parameter_bytes
-from snaplight.analysis.rows import RowMap, Statistic, match_row_map
-from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
+from snaplight.analysis.rows import RowMap, match_row_map
+from snaplight.analysis.stages import volume
 from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
 from snaplight.schedule_rules.adreno.reduction import REGISTERS, shared_groups
+from snaplight.schedule_rules.adreno.statistics import Statistics, Turns
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
 from snaplight.schedule_rules.adreno.work_items import (
     START_OPERATIONS,
     WorkGroup,
     WorkItems,
-    expand,
     own_loops,
     place,
-    read,
 )
 from snaplight.targets import Limits, chip_of
 
@@ -68,72 +65,30 @@ class Normalization(AdrenoRule[RowMap, NormalizationPlan]):
         return dict(zip(self.knobs, plan.group[:2], strict=True))
 
     def schedule(self, matched: RowMap, plan: NormalizationPlan) -> s_tir.Schedule:
-        rows = _SharedRows(matched, plan.group)
-        items, blocks = rows.items, rows.blocks
+        items = WorkItems(matched.rows, {}, plan.group, splits_are_neighbours=matched.rows_are_contiguous)
+        turns = Turns(
+            items, matched.along, tirx.max(items.hold(items.split.var), 0)
+        )  # so that divisions need no sign
+        statistics = Statistics(items)
+        for statistic in matched.statistics:
+            statistics.add(statistic, turns, items.position(), matched.lane, matched.is_lane_summed)
+        axes = (*items.work_item, turns.step, turns.turn, matched.lane)
+        values, tests = (
+            items.position() | turns.position | statistics.totals,
+            [*items.owned([])[1], turns.exists],
+        )
+        stores = [one.substituting(values, axes).only_if(tests) for one in matched.outputs]
+
+        blocks = {"origin": items.held, **statistics.blocks, "store": stores}
         sch = s_tir.Schedule(function_of(matched.func.params, blocks, matched.func.attrs))
-        *earlier, last = blocks
-        loops = own_loops(sch, last, blocks[last][0])
+        loops = own_loops(sch, "store", stores[0])
         sch.bind(group := loops[items.group], "blockIdx.x")
-        items.arrange(sch, blocks[last][0], loops, rolled=[rows.step])
-        for name in reversed(earlier):
-            stage = blocks[name][0]
-            if rows.step in stage.axes:  # the terms of one step, which the stage after it folds
-                expand(sch, place(sch, name, stage, loops[rows.step]).values())
-            else:
-                items.arrange(
-                    sch, stage, loops := place(sch, name, stage, group), rolled=[rows.step, rows.source]
-                )
-        for name in earlier:
-            if summed := blocks[name][0].reduce_axes:
-                sch.decompose_reduction(name, sch.get_loops(name)[-len(summed) - 1])
+        items.arrange(sch, stores[0], loops, rolled=[turns.step])
+        outermost = statistics.place(sch, group)
+        items.arrange(sch, items.held[0], place(sch, "origin", items.held[0], group))
+        for name, loop in outermost.items():
+            sch.decompose_reduction(name, loop)
         return sch
-
-
-class _SharedRows:
-    """The stages of a row map, restated over work-items that take turns along a row."""
-
-    def __init__(self, matched: RowMap, group: WorkGroup) -> None:
-        self.items = items = WorkItems(
-            matched.rows, {}, group, splits_are_neighbours=matched.rows_are_contiguous
-        )
-        self._matched, texels = matched, volume(matched.along)
-        self._turn = Axis.new("turn", min(READS_IN_FLIGHT, ceil_div(int(texels), group.splits)))
-        self.step = Axis.new("step", ceil_div(texels, group.splits * self._turn.extent))
-        self.source = Axis.new("source", group.splits)
-        number = (self.step.var * self._turn.extent + self._turn.var) * group.splits
-        number += tirx.max(items.hold(items.split.var), 0)  # so that divisions need no sign
-        self._exists = number < texels if texels % (group.splits * self._turn.extent) else None
-        # Past the end it reads the last texel again, which keeps branches out of the loop.
-        number = number if self._exists is None else tirx.min(number, texels - 1)
-        place_in_row = unflatten(number, [axis.extent for axis in matched.along])
-        self._values: dict[Var, Expr] = items.position() | dict(
-            zip(vars_of(matched.along), place_in_row, strict=True)
-        )
-        self.blocks = {"origin": items.held}
-        for n, statistic in enumerate(matched.statistics):
-            self.blocks |= {f"{name}{n}": [stage] for name, stage in self._stages(statistic).items()}
-        axes, tests = (
-            (*items.work_item, self.step, self._turn, matched.lane),
-            [*items.owned([])[1], self._exists],
-        )
-        stores = (one.substituting(self._values, axes) for one in matched.outputs)
-        self.blocks["store"] = [replace(one, condition=all_of([*tests, one.condition])) for one in stores]
-
-    def _stages(self, statistic: Statistic) -> dict[str, Stage]:
-        items, lane, combine = self.items, self._matched.lane, statistic.fold.combine
-        identity = cast(statistic.fold.identity, dtype_of(statistic.total))
-        terms = items.stage("terms", [self.step, self._turn, lane], substitute(statistic.term, self._values))
-        term = read(terms) if self._exists is None else tirx.Select(self._exists, read(terms), identity)
-        partial = items.stage("partial", [lane], term, Fold((self.step, self._turn), combine, identity))
-        own = read(partial)
-        if self._matched.is_lane_summed:
-            own = functools.reduce(combine, (read(partial, {lane: n}) for n in range(lane.extent)))
-            lane = Axis.new("lane", 1)
-        pool = items.shared("pool", (*items.work_item, lane), (*items.work_item, lane), own)
-        others = read(pool, {items.split: self.source.var} if self.source.extent > 1 else {})
-        total = items.stage("total", [lane], others, Fold((self.source,), combine, identity))
-        self._values[statistic.total] = read(total, {lane: 0} if lane.extent == 1 else {})
-        return {"terms": terms, "partial": partial, "pool": pool, "total": total}
 
 
 def _work(matched: RowMap, texels: np.ndarray, pooled: np.ndarray, item_bytes: int) -> Work:

@@ -12,7 +12,7 @@ from tvm.target import Target
 from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
 from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
 from snaplight.analysis.extents import ceil_div
-from snaplight.analysis.reductions import FusedReduction, match_reduction
+from snaplight.analysis.reductions import FusedReduction, match_general_reduction
 from snaplight.analysis.stages import Axis, Fold, vars_of, volume
 from snaplight.analysis.widths import widen_floats
 from snaplight.records import Data
@@ -44,7 +44,7 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
     knobs = ("group_tiles", "split")
 
     def match(self, func: tirx.PrimFunc) -> FusedReduction:
-        return match_reduction(func, symbolic=True)
+        return match_general_reduction(func)
 
     def plan(self, matched: FusedReduction, target: Target) -> Sequence[ReductionPlan]:
         limits, terms = Limits.of(target), int(volume(matched.fold.axes))

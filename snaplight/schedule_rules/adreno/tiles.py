@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from snaplight.analysis.building import function_of
-from snaplight.analysis.expressions import Buffer, Expr, all_of, cast, dtype_of, load, unflatten
-from snaplight.analysis.reductions import FusedReduction
+from snaplight.analysis.expressions import Buffer, Expr, Var, cast, dtype_of, load, unflatten
+from snaplight.analysis.reductions import LANES, FusedReduction
 from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
+from snaplight.schedule_rules.adreno.statistics import Statistics, Turns
 from snaplight.schedule_rules.adreno.work_items import (
     Loops,
     WorkGroup,
@@ -34,6 +34,14 @@ class Tiles(WorkItems):
     ) -> None:
         super().__init__(reduction.axes[:-1], tile, group, **order)
         self.reduction, self._in_rounds = reduction, group.in_rounds
+        self._statistics = Statistics(self)
+        for statistic in reduction.statistics:
+            *along, lane = axes = statistic.fold.axes
+            along, lane = (along, lane) if lane.extent == LANES else (list(axes), Axis.new("lane", 1))
+            self._statistics.add(statistic, Turns(self, along, self.split.var), {}, lane, is_lane_summed=True)
+
+    def position(self, *moved: Axis) -> dict[Var, Expr]:
+        return super().position(*moved) | self._statistics.totals
 
     @property
     def outputs(self) -> tuple[Axis, ...]:
@@ -47,7 +55,12 @@ class Tiles(WorkItems):
         """
         sums, func = blocks["sum"][0], self.reduction.func
         ending = self._pooled(sums.buffer) if self.split.extent > 1 else self._direct(sums.buffer)
-        blocks = {**({"origin": self.held} if self.held else {}), **blocks, **ending}
+        blocks = {
+            **({"origin": self.held} if self.held else {}),
+            **self._statistics.blocks,
+            **blocks,
+            **ending,
+        }
         sch = s_tir.Schedule(function_of(func.params, blocks, func.attrs))
         if self.split.extent == 1:
             sch.merge(*(sch.get_loops(name)[len(self.work_item) - 1] for name in ("sum", "store")))
@@ -71,6 +84,8 @@ class Tiles(WorkItems):
 
     def finish(self, sch: s_tir.Schedule, outermost: Mapping[str, LoopRV]) -> s_tir.Schedule:
         """Start each reduction ahead of its outermost loop. This comes last, or `vectorize` refuses."""
+        if self._statistics.blocks:
+            outermost = {**outermost, **self._statistics.place(sch, sch.get_loops("store")[0])}
         if self.held:
             sch.compute_at("origin", self.item_loop, preserve_unit_loops=True)
         if self.split.extent > 1:
@@ -118,6 +133,6 @@ class Tiles(WorkItems):
         self, axes: Sequence[Axis], offsets: Sequence[Expr], total: Expr, condition: Expr | None
     ) -> list[Stage]:
         position, owned = self.owned(offsets)
-        values = position | {self.reduction.total: total}
+        values = position | self._statistics.totals | {self.reduction.total: total}
         stores = [output.substituting(values, axes) for output in self.reduction.outputs]
-        return [replace(one, condition=all_of([*owned, condition, one.condition])) for one in stores]
+        return [one.only_if([*owned, condition]) for one in stores]

@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
 from snaplight.analysis.expressions import index, substitute
-from snaplight.analysis.reductions import LANES, match_reduction
+from snaplight.analysis.reductions import LANES, match_general_reduction
 from snaplight.analysis.stages import vars_of
 from snaplight.analysis.transforms import Transform, match_transform
 from snaplight.schedule_rules.adreno.base import AdrenoRule
@@ -43,7 +43,7 @@ class TileTransform(AdrenoRule[Transform, TransformPlan]):
     knobs = ("group_tiles",)
 
     def match(self, func: tirx.PrimFunc) -> Transform:
-        return match_transform(match_reduction(func, symbolic=True))
+        return match_transform(match_general_reduction(func))
 
     def plan(self, matched: Transform, target: Target) -> Sequence[TransformPlan]:
         """One wave a work-group comes first: a tile takes so many registers that larger ones fit badly."""
