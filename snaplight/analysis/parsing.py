@@ -22,7 +22,7 @@ from snaplight.analysis.expressions import (
     variables,
 )
 from snaplight.analysis.extents import INT32_MAX, extent_of, is_symbolic
-from snaplight.analysis.stages import Axis, Declined, Fold, Stage, extents_of
+from snaplight.analysis.stages import Axis, Declined, Fold, Stage, extents_of, volume
 from snaplight.analysis.widths import narrow_indices
 
 COMBINERS = (tirx.Add, tirx.Mul, tirx.Min, tirx.Max)
@@ -43,6 +43,15 @@ def uses_threads(statement: tirx.Stmt) -> bool:
 
 @functools.lru_cache(maxsize=4)  # each rule in a list asks about the same function in turn
 def stages_of(func: tirx.PrimFunc, symbolic: bool = False) -> tuple[Stage, ...]:
+    """As `read_stages`, for a function that is to be one kernel."""
+    stages, tensors = read_stages(func, symbolic), filter(tirx.is_buffer_var, func.params)
+    indexed = tensors if symbolic else (*tensors, *(stage.buffer for stage in stages))
+    if any(math.prod(map(int, shape_of(buffer))) > INT32_MAX for buffer in indexed):
+        raise Declined("a tensor is too large for 32-bit indices")
+    return stages
+
+
+def read_stages(func: tirx.PrimFunc, symbolic: bool) -> tuple[Stage, ...]:
     """The function's stages in order. Each buffer is written by one stage, before any stage reads it.
 
     With `symbolic`, the function may have scalar parameters, and an axis's extent may be an `Extent`.
@@ -57,11 +66,13 @@ def stages_of(func: tirx.PrimFunc, symbolic: bool = False) -> tuple[Stage, ...]:
     buffers = [*filter(tirx.is_buffer_var, func.params), *root.alloc_buffers]
     if not symbolic and not all(map(is_static, buffers)):
         raise Declined("its shapes are symbolic")
-    if not all(0 < math.prod(map(int, shape_of(buffer))) <= INT32_MAX for buffer in buffers):
+    if not all(0 < extent <= INT32_MAX for buffer in buffers for extent in shape_of(buffer)):
         raise Declined("a tensor is empty, or too large for 32-bit indices")
     stages = tuple(stage for nest in statements(root.body) for stage in _read_nest(nest))
     if not symbolic and any(is_symbolic(*extents_of(one.axes + one.reduce_axes).values()) for one in stages):
         raise Declined("a loop's bounds are not constant")
+    if any(volume(stage.reduce_axes) > INT32_MAX for stage in stages):
+        raise Declined("a reduction has too many terms for 32-bit indices")
     touched: set[Buffer] = set()
     for stage in stages:
         touched.update(stage.sources)

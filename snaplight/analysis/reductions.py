@@ -104,8 +104,10 @@ def with_totals(value: Expr, totals: Mapping[Buffer, Var]) -> Expr:
 
 def _parts(func: tirx.PrimFunc, stages: Sequence[Stage]) -> tuple[list[Stage], Stage, list[Stage]]:
     """The earlier reductions, the last one and the outputs."""
-    filters = [stage.buffer for stage in stages if stage.fold][:-1]
-    reductions, outputs = reductions_and_outputs(stages, func.params, set(filters))
+    filters = [stage for stage in stages if stage.fold][:-1]
+    reductions, outputs = reductions_and_outputs(
+        stages, func.params, {one.buffer for one in filters if moving(one.axes)}
+    )
     if not reductions:
         raise Declined("it has no reduction")
     return reductions[:-1], reductions[-1], outputs

@@ -77,6 +77,8 @@ def _fused(members: Sequence[Stage], makers: Mapping[Buffer, Stage], region: Reg
     features = [axis for axis in moving(last.axes) if axis.var not in weighted]
     if len(terms.depth) != 1 or len(features) != 1 or is_symbolic(features[0].extent):
         raise Declined("its heads are not vectors")
+    if terms.value.source in region.decoders:
+        raise Declined("its values are quantised weights")
     (depth,), (feature,) = terms.depth, features
     along = (terms.query, depth), (terms.key, depth), (terms.value, feature)
     dimensions = [_dimension(at, axis) for at, axis in along]

@@ -56,7 +56,13 @@ def keep_weights_packed(region: Region) -> None:
             decoders[stage.buffer] = whole
             continue
         found = find_contraction(stage, decoders) if len(used) == 1 else None
-        if found and found.has_constant_weight and found.channel and found.is_pointwise:
+        if (
+            found
+            and found.has_constant_weight
+            and found.channel
+            and found.is_pointwise
+            and found.data.source not in decoders
+        ):
             decoder = decoders[found.weight.source]
             channel = decoder.axes[dimension_of(found.weight, found.channel.var)]
             buffer = like_buffer(decoder.buffer, "weights")

@@ -10,7 +10,7 @@ from tvm import ir, relax, te, tirx, topi
 from tvm.relax import op
 from tvm.sym import Analyzer
 
-from snaplight.analysis.expressions import flatten, is_call, is_constant, rewrite, unflatten
+from snaplight.analysis.expressions import flatten, is_constant, unflatten
 from snaplight.analysis.reductions import LANES
 from snaplight.errors import ModelError
 from snaplight.graph.region import static_shape, tensor_dtype
@@ -279,27 +279,6 @@ def _mean(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The stock form turns any integers into int64, against the operator's own type."""
     mean, dtype = builder.normalize(_stock(builder, call)), tensor_dtype(call.ty)
     return mean if tensor_dtype(mean.ty) == dtype else op.astype(builder.emit(mean), dtype)
-
-
-@ir.transform.module_pass(opt_level=0, name="snaplight.scan_without_lockstep")
-def scan_without_lockstep(mod: ir.IRModule, _context: object) -> ir.IRModule:
-    """Works around TVM, whose sum along a last axis is wrong unless 32 work-items run in lockstep.
-
-    It takes its general scan for an exclusive sum, so an inclusive one becomes that plus the input.
-    """
-
-    def exclusive(call: ir.Call) -> ir.Expr:
-        if not is_call(call, "cumsum") or call.attrs.exclusive:
-            return call
-        (data,), axis, dtype = call.args, call.attrs.axis, tensor_dtype(call.ty)
-        own = op.astype(op.flatten(data) if axis is None else data, dtype)
-        return op.add(op.cumsum(data, axis, dtype, exclusive=True), own)
-
-    mod = mod.clone()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            mod[name] = rewrite(func, ir.Call, exclusive)
-    return relax.transform.Normalize()(mod)
 
 
 LEGALIZATIONS: dict[str, Legalization] = {

@@ -15,8 +15,9 @@ from snaplight import targets
 from snaplight.graph import hexagon
 from snaplight.graph.half_factors import halve_factors
 from snaplight.graph.kernels import form_kernels
-from snaplight.graph.legalizing import LEGALIZATIONS, scan_without_lockstep
+from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
+from snaplight.graph.scans import sum_in_blocks
 from snaplight.graph.vm_storage import repair_storage
 from snaplight.records import AnyRecords
 from snaplight.schedule_rules import adreno_rules, hexagon_rules
@@ -55,7 +56,7 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
     before = [
         transform.InlinePrivateFunctions(),
         transform.DecomposeOpsForInference(),
-        scan_without_lockstep,
+        *([] if targets.is_hexagon(target) else [sum_in_blocks]),
         *gpu_generic.library_dispatch_passes(target),
         transform.CanonicalizeBindings(),
         *([halve_factors] if targets.is_hexagon(target) and options.dtype == "float16" else []),

@@ -12,7 +12,7 @@ import numpy as np
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import Buffer, cast, dtype_of, find, load, new_buffer, rewrite, shape_of
-from snaplight.analysis.parsing import stages_of
+from snaplight.analysis.parsing import read_stages
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, axes_for, vars_of
 from snaplight.analysis.widths import FLOAT16_MAX, widen_floats, widened
 
@@ -31,7 +31,7 @@ class Operator:
 
     @classmethod
     def of(cls, name: str, func: tirx.PrimFunc, inputs: int, symbolic: bool) -> Operator:
-        stages = stages_of(func, symbolic)
+        stages = read_stages(func, symbolic)
         written = {stage.buffer for stage in stages}
         if written & set(func.params) != set(func.params[inputs:]):
             raise Declined("it does not write exactly its outputs")

@@ -118,13 +118,13 @@ def test_squeeze_and_excite_multiplies_as_the_next_conv_reads(net, dtype):
     ids=["plain", "ragged and strided", "dilated"],
 )
 def test_a_depthwise_conv_merged_into_a_1x1_conv(net, monkeypatch, shape, layer, dtype):
-    monkeypatch.setattr(merging, "LEAST_GAIN", 1e-9)
+    monkeypatch.setitem(merging.LEAST_GAINS, "depthwise", 1e-9)
     y = net.conv(net.Sigmoid(net.depthwise(net.input(*shape), **layer)), 7, 1)
     assert rules(net.check(net.Relu(y), dtype=dtype)) == ONE_CONV
 
 
 def test_a_depthwise_conv_with_another_reader_is_not_merged(net, monkeypatch):
-    monkeypatch.setattr(merging, "LEAST_GAIN", 1e-9)
+    monkeypatch.setitem(merging.LEAST_GAINS, "depthwise", 1e-9)
     y = net.depthwise(net.input(1, 8, 5, 5))
     assert rules(net.check(net.Add(net.conv(y, 8, 1), y))) == [*ONE_CONV, "conv"]
 

@@ -89,3 +89,16 @@ def test_a_cache_grows_in_its_texture():
 def test_a_cache_that_is_also_read_alone_is_refused():
     with pytest.raises(sl.ModelError, match=r"'past'.* also reads it without the new positions"):
         sl.compile(decoder(read_past=True), bounds={"n": 6, "h": 40}, caches={"past": "output1"})
+
+
+def test_a_running_sum_along_a_symbolic_axis():
+    model = sl.compile(relax_module(lambda x: op.cumsum(x, 1, exclusive=True), x=(2, N)), bounds={"n": 5000})
+    for length in (1, 33, 4999):
+        assert_close(run(model, x := random((2, length)))[0], x.cumsum(1) - x, 1e-4)
+
+
+def test_scores_that_are_never_stored_may_pass_32_bit_indices():
+    mod = relax_module(lambda x: op.nn.attention(x, x, x), x=(1, N, 32, 4))
+    x = random((1, 5, 32, 4))
+    expected = attended(*[x.swapaxes(1, 2)] * 3).swapaxes(1, 2)
+    assert_close(run(sl.compile(mod, bounds={"n": 16384}), x)[0], expected)

@@ -8,7 +8,7 @@ from tvm.relax import op
 import snaplight as sl
 from snaplight.runtime.plan import Image
 from tests.graph.nets import Net, rules
-from tests.schedule_rules.language import q4f16_matmul, q4f16_operands
+from tests.schedule_rules.language import q4f16_matmul, q4f16_operands, softmax
 from tests.support import assert_close, random, relax_module, run
 
 
@@ -122,3 +122,15 @@ def test_a_table_taller_than_an_image():
     net = Net()
     rows = net.Gather(net.random(20_000, 8), net.given(np.array([[19_999, -20_000, 5]])))
     net.check(net.LayerNormalization(rows, net.random(8)), dtype="float16")
+
+
+def test_quantised_weights_after_a_softmax_and_times_themselves():
+    made = []
+
+    def build(x):
+        made.extend(grouped(40, 40, (0, 16), 8))
+        return relax.Tuple([op.matmul(op.nn.softmax(op.matmul(x, x)), made[0]), op.matmul(made[0], made[0])])
+
+    model, x = sl.compile(relax_module(build, x=(40, 40))), random((40, 40))
+    for output, expected in zip(run(model, x), (softmax(x @ x) @ made[1], made[1] @ made[1]), strict=True):
+        assert_close(output, expected)

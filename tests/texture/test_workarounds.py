@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import tvm
 from tvm import ir, s_tir, te, tirx, topi
@@ -10,6 +11,7 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 
 import snaplight as sl
 from snaplight.analysis.expressions import dtype_of, find, is_call
+from snaplight.graph import pipeline as graph_pipeline
 from snaplight.graph import vm_storage
 from snaplight.texture import lowering, pipeline
 from snaplight.texture.scopes import GLOBAL, TEXTURE
@@ -24,9 +26,9 @@ def mapping(element, scope=TEXTURE, dtype="float32", name="x"):
     return scheduled(prim_func(x, te.compute(SHAPE, lambda *at: element(x, *at)), scopes=[scope]))
 
 
-def is_right(func, x, expected):
+def is_right(func, x, expected, **options):
     try:
-        return (run(sl.compile(func), x)[0] == expected).all()
+        return (run(sl.compile(func, **options), x)[0] == expected).all()
     except sl.SnaplightError:
         return False
 
@@ -134,3 +136,40 @@ def test_a_block_info_does_not_know_its_schedule():
 def test_tvm_is_the_version_that_needs_the_ffi_pin():
     """The pin of apache-tvm-ffi. Later ones make this TVM segfault in `save_json`; try them with the next."""
     assert tvm.__version__ == "0.27.0.post1"
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype"),
+    [
+        (lambda x, *at: tirx.tan(x[at]), "float32"),
+        (lambda x, *at: x[at] % (x[at] - tirx.const(9, "int8")), "int8"),
+    ],
+    ids=["tan", "select"],
+)
+def test_some_calls_are_not_opencl(monkeypatch, element, dtype):
+    """`with_opencl_builtins`."""
+    func, zeros = mapping(element, GLOBAL, dtype), np.zeros(SHAPE, dtype)
+    assert is_right(func, zeros, 0)
+    monkeypatch.setattr(pipeline, "with_opencl_builtins", lambda body: body)
+    assert not is_right(func, zeros, 0)
+
+
+def test_a_division_is_declared_inside_its_store(monkeypatch):
+    """`name_store_indices`."""
+    x = te.placeholder((te.var("n", "int64"), 8, 4), name="x")
+    sch = s_tir.Schedule(prim_func(x, x + x))
+    rows, columns, lanes = sch.get_loops("T_add")
+    sch.reorder(columns, rows)
+    sch.bind(sch.fuse(columns, rows), "blockIdx.x")
+    sch.vectorize(lanes)
+    assert is_right(sch.mod, X, X + X, bounds={"n": 9})
+    monkeypatch.setattr(pipeline, "name_store_indices", lambda body: body)
+    assert not is_right(sch.mod, X, X + X, bounds={"n": 9})
+
+
+def test_the_stock_running_sum_needs_lockstep(monkeypatch):
+    """`sum_in_blocks`."""
+    mod, ones = relax_module(lambda x: op.cumsum(x, 0), x=(700,)), np.ones(700, "float32")
+    assert is_right(mod, ones, ones.cumsum())
+    monkeypatch.setattr(graph_pipeline, "sum_in_blocks", ir.transform.Sequential([]))
+    assert not is_right(mod, ones, ones.cumsum())
