@@ -169,6 +169,7 @@ def in_float32(node: Node) -> relax.Expr:
 
 
 POINTWISE: dict[str, Converter] = {
+    "Add": _chain(op.add),
     "BitShift": _bit_shift,
     "CastLike": _cast_like,
     "Celu": _celu,
@@ -183,8 +184,10 @@ POINTWISE: dict[str, Converter] = {
     "Mean": _mean,
     "Min": _chain(op.minimum),
     "Mod": _mod,
+    "Mul": _chain(op.multiply),
     "Pow": _pow,
     "Selu": in_float32,
+    "Sub": _chain(op.subtract),
     "Sum": _chain(op.add),
     "ThresholdedRelu": _thresholded_relu,
 }
