@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import snaplight as sl
 from snaplight.errors import InputError, ModelError
 from snaplight.graph.onnx_import import import_onnx
 from snaplight.graph.onnx_import.sizes import Size, Unsettled, Variable, _evaluate, from_tir, in_scope, to_tir
 from tests.graph.onnx_texts import check, parse, weight
+from tests.support import assert_close
 
 ROWS = {"n": 9}
 IMAGES = {"b": 3, "h": 40, "w": 40}
@@ -148,6 +150,22 @@ def test_a_convolutional_network():
     assert dict(module["main"].attrs["tir_var_lower_bound"]) == {"b": 1, "h": 5, "w": 5}
 
 
+def test_padding_that_depends_on_the_size():
+    text = """g (float[b, 3, h, w] x) => (y, z) {
+        y = Conv<strides = [2, 3], auto_pad = "SAME_UPPER">(x, filters)
+        z = MaxPool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_LOWER">(y)
+    }"""
+    check(parse(text, filters=weight(4, 3, 3, 5)), IMAGES, (1, 1, 1), (2, 8, 9), (1, 13, 11))
+
+
+@pytest.mark.parametrize("name", ['rows"); /* größe', "float", "x"])
+def test_a_dimension_may_have_any_name_on_the_device(name):
+    model = parse("g (float[n, 4] x) => (y) { y = CumSum<reverse = 1>(x, zero) }", zero=0)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    x = weight(3, 4)
+    assert_close(sl.compile(model, bounds={name: 5}).run({"x": x})[0], x[::-1].cumsum(0)[::-1])
+
+
 @pytest.mark.parametrize(
     ("mode", "coordinates", "rounding"),
     [
@@ -180,11 +198,16 @@ def test_resizing_to_sizes_that_are_computed_in_floating_point(mode, coordinates
         ("t = Transpose(x) y = MatMul(t, z)", r"MatMul .*\[4, n\] and \[m, 4\] cannot be multiplied"),
         ("y = Reshape(x, eights)", r"Reshape .*\[n, 4\] cannot become \[-1, 8\] in every run"),
         ("s = Shape(x) t = Min(s, four) y = Expand(z, t)", "Expand .*input 1 is not known .* n from 1 to 9"),
+        ('y = Einsum<equation = "ij,ik->jk">(x, z)', "Einsum .*the extents n and m must be equal"),
+        ("t = Transpose(x) y = PRelu(t, slopes)", "PRelu .*the size n must be fixed"),
+        ("t = Transpose(x) u = Unsqueeze(t, two) y = Conv(u, filters)", "Conv .*the size n must be fixed"),
         ("y = Squeeze(x)", "Squeeze .*whether n = 1"),
     ],
 )
 def test_what_the_bounds_do_not_settle_is_refused(body, message):
-    model = parse(f"g (float[n, 4] x, float[m, 4] z) => (y) {{ {body} }}", zero=[0], four=[4], eights=[-1, 8])
+    weights = {"zero": [0], "two": [2], "four": [4], "eights": [-1, 8]}
+    text = f"g (float[n, 4] x, float[m, 4] z) => (y) {{ {body} }}"
+    model = parse(text, slopes=weight(4), filters=weight(2, 4, 1), **weights)
     with pytest.raises(ModelError, match=f"^cannot import {message}"):
         import_onnx(model, {}, {"n": 9, "m": 9})
 

@@ -38,6 +38,7 @@ def assert_not_expanded(module, size):
 @pytest.mark.parametrize(
     ("bits", "depth", "block", "zeros"),
     [
+        (2, 40, 16, "packed"),
         (4, 64, 32, None),
         (4, 40, 16, "packed"),
         (4, 96, 32, "float"),
@@ -231,6 +232,18 @@ def test_group_query_attention_appends_for_a_batch_of_one(attrs, operands):
 def test_group_query_attention_gives_each_of_a_batch_its_own_length():
     mask = np.array([[1] * 6, [1, 1, 1, 0, 0, 0]])
     check(group_query("do_rotary = 1"), {"b": 2} | STEPS, (2, 1, 5), feeds={"mask": mask})
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", None), ("float16", 1e-2)])
+def test_group_query_attention_keeps_its_caches_on_the_device(dtype, tolerance):
+    model = group_query("do_rotary = 1", batch=1)
+    compiled = sl.compile(model, dtype=dtype, bounds=STEPS, caches={"pk": "keys", "pv": "values"})
+    keys = values = weight(1, 2, 0, 16)
+    for count in (4, 1, 2):
+        feeds = {name: weight(1, count, width) for name, width in (("q", 64), ("k", 32), ("v", 32))}
+        feeds["mask"] = np.ones((1, keys.shape[2] + count), "int64")
+        expected, keys, values = reference(model, feeds | {"pk": keys, "pv": values})
+        assert_close(compiled.run(feeds)[0], expected, tolerance)
 
 
 def test_a_quantised_decoder_layer_runs_on_the_device():

@@ -3,7 +3,9 @@
 Some of TVM's converters emit finished TIR, which no layout or fusion pass can see into.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,12 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from snaplight.analysis.expressions import flatten
-from snaplight.graph.onnx_import.movements import broadcast, reshape
+from snaplight.graph.onnx_import.folding import tensor_of
+from snaplight.graph.onnx_import.movements import MOVEMENTS, broadcast, reshape
 from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
 from snaplight.graph.onnx_import.pointwise import log1p
 from snaplight.graph.onnx_import.resize import resize
-from snaplight.graph.onnx_import.sizes import is_fixed, require_positive
+from snaplight.graph.onnx_import.sizes import is_fixed, larger, require_positive
 
 
 def _spans(node: Node) -> list[int]:
@@ -43,6 +46,8 @@ def with_explicit_pads(node: Node) -> Node:
 
 
 def _windowed(node: Node) -> relax.Expr:
+    if node.op != "AveragePool" and node.outputs == 1:
+        node = _with_padded_input(node)
     node = with_explicit_pads(node)
     if node.attrs.get("ceil_mode") and not is_fixed(shape_of(node.input(0))[2:]):
         node = _with_ceiling_as_pads(node)
@@ -73,6 +78,26 @@ def _places_of(node: Node, maxima: relax.Expr) -> relax.Expr:
         return te.min(tirx.if_then_else(inside, place, none), taps)
 
     return op.astype(node.compute("places", shape_of(maxima), element, node.input(0), maxima), "int64")
+
+
+def _with_padded_input(node: Node) -> Node:
+    """With a stride, `auto_pad` depends on a symbolic size, and Relax's windows take only fixed padding."""
+    x, mode = node.input(0), node.text("auto_pad", "NOTSET")
+    sizes, strides = shape_of(x)[2:], node.attrs.get("strides", [1])
+    if not mode.startswith("SAME") or is_fixed(sizes) or max(strides) == 1 or "float" not in dtype_of(x):
+        return node
+    axes = zip(sizes, strides, _spans(node), strict=True)
+    totals = [
+        larger((size - 1) // stride * stride + span - size, 0) if span > 1 else 0
+        for size, stride, span in axes
+    ]
+    pads = _with_total_pads(node, totals).attrs["pads"]
+    widths = tensor_of(node, [0, 0, *pads[: len(sizes)], 0, 0, *pads[len(sizes) :]])
+    filler = relax.const(0 if node.op == "Conv" else -math.inf, dtype_of(x))
+    padded = node.emit(MOVEMENTS["Pad"](replace(node, inputs=[x, widths, filler], attrs={})))
+    return node.with_inputs(padded, *node.inputs[1:]).with_attrs(
+        auto_pad=b"NOTSET", pads=[0] * len(pads), ceil_mode=0
+    )
 
 
 def _with_ceiling_as_pads(node: Node) -> Node:

@@ -18,6 +18,7 @@ from onnx import numpy_helper
 from tvm import relax
 
 from snaplight.errors import ModelError
+from snaplight.graph.onnx_import.agreement import check_extents
 from snaplight.graph.onnx_import.control_flow import CONTROL_FLOW
 from snaplight.graph.onnx_import.converters import ALL_CONVERTERS
 from snaplight.graph.onnx_import.definitions import definition_of
@@ -129,11 +130,8 @@ class _Walk:
         """Its names hide those outside it, and end with it."""
         outer = self.values, self.narrow, self.unconverted, self.opset
         self.values = ChainMap(dict(zip((one.name for one in graph.input), inputs, strict=True)), self.values)
-        self.narrow, self.unconverted, self.opset = (
-            dict(self.narrow),
-            dict(self.unconverted),
-            opset or self.opset,
-        )
+        self.narrow, self.unconverted = dict(self.narrow), dict(self.unconverted)
+        self.opset = opset or self.opset
         try:
             return self.graph(graph)
         finally:
@@ -210,6 +208,7 @@ class _Walk:
         return value is None or is_constant(value) or value in self.known.arrays or value in self.known.doubts
 
     def _converted(self, node: Node) -> list[relax.Expr]:
+        check_extents(node)
         result = self._emit(ALL_CONVERTERS[node.op](node), node)
         if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
@@ -230,9 +229,7 @@ class _Walk:
 
 def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that an output depends on: an unsupported operator elsewhere does no harm."""
-    if any(
-        node.op_type in CONTROL_FLOW for node in graph.node
-    ):  # Their graphs read values without listing them.
+    if any(node.op_type in CONTROL_FLOW for node in graph.node):  # They read values without listing them.
         return list(graph.node)
     needed, live = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
