@@ -136,6 +136,17 @@ class Stage:
         value, condition, indices = rewrite(parts, ir.TensorLoad, expand)
         return replace(self, value=value, condition=condition, indices=tuple(indices))
 
+    def with_own_axes(self, buffers: Mapping[Buffer, Buffer]) -> Stage:
+        """A copy on other buffers whose variables are new, so that it can be inlined into the original."""
+        axes, summed = (
+            [Axis.new(one.var.name, one.extent) for one in kind] for kind in (self.axes, self.reduce_axes)
+        )
+        names = dict(zip(vars_of(self.axes + self.reduce_axes), vars_of(axes + summed), strict=True))
+        return replace(
+            self.substituting({**buffers, **names}, axes),
+            fold=self.fold and replace(self.fold, axes=tuple(summed)),
+        )
+
     def substituting(self, values: Mapping[Var, int | Expr], axes: Sequence[Axis] | None = None) -> Stage:
         """This stage with variables or buffers replaced, and over other `axes` if given."""
         parts: list[Any] = [self.buffer, self.value, self.condition, self.indices]

@@ -7,6 +7,7 @@ Otherwise it floats, to be inlined into its readers, or it starts a kernel. A re
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import ir
@@ -16,16 +17,18 @@ from snaplight.analysis.expressions import (
     Expr,
     analyzer_for,
     dtype_of,
+    flatten,
     load,
     new_buffer,
     rewrite,
     shape_of,
     simplify_indices,
+    unflatten,
     variables,
 )
 from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Stage, extents_of, vars_of, volume
+from snaplight.analysis.stages import Axis, Stage, axes_for, extents_of, vars_of, volume
 from snaplight.analysis.transforms import MOST_TEXELS
 from snaplight.graph.concats import find_concat, read_in_place
 from snaplight.graph.contractions import Contraction, find_contraction, is_product_of_loads, weight_layout
@@ -35,6 +38,7 @@ from snaplight.graph.movements import (
     MOST_CHOICES,
     gathers_rows,
     is_movement,
+    regroups_rows,
     texel_dimension,
     transposed_axes,
 )
@@ -99,7 +103,7 @@ class _Fuser:
         must_store = stage.buffer in self.region.outputs or stage.buffer in self.concats
         if not must_store and (is_term or is_movement(stage.value)):
             self.floating[stage.buffer] = stage
-        elif self._join(stage) or self._join_transposed(stage):
+        elif self._join(stage) or self._join_transposed(stage) or self._join_reshaped(stage):
             pass
         elif not must_store and len(self.readers[stage.buffer]) <= self._most_repeats(stage):
             self.floating[stage.buffer] = stage
@@ -204,12 +208,35 @@ class _Fuser:
             return False
         if stage.buffer in self.region.outputs:
             return self._join(replace(stage, axes=axes))
-        twin = new_buffer(stage.buffer.name, shape_of(reads[0].source), dtype_of(stage.buffer))
-        if not self._join(Stage.filling(twin, axes, stage.value)):
+        return self._join_as_twin(stage, axes, stage.value, vars_of(axes))
+
+    def _join_reshaped(self, stage: Stage) -> bool:
+        """Join in the kernel's own shape, as after a Gemm whose rows were a batch of sequences."""
+        _, reads = self._last_read(stage)
+        if not reads or stage.buffer in self.concats or stage.buffer in self.region.outputs:
+            return False
+        at = reads[0]
+        if not all(
+            shape_of(one.source) == shape_of(at.source) and regroups_rows(one, stage) for one in reads
+        ):
+            return False
+        axes = axes_for(shape_of(at.source))
+        *rows, last = vars_of(axes)
+        point = [*unflatten(flatten(rows, shape_of(at.source)[:-1]), stage.shape[:-1]), last]
+        own = {one: load(one.source, vars_of(axes)) for one in reads}
+        value = rewrite(stage.value, ir.TensorLoad, lambda one: own.get(one, one))
+        return self._join_as_twin(stage, axes, replace(stage, value=value).value_at(point), at.indices)
+
+    def _join_as_twin(
+        self, stage: Stage, axes: tuple[Axis, ...], value: Expr, indices: Sequence[Expr]
+    ) -> bool:
+        """The stage's values are stored over other axes, and its readers find them at `indices`."""
+        twin = new_buffer(stage.buffer.name, [axis.extent for axis in axes], dtype_of(stage.buffer))
+        if not self._join(Stage.filling(twin, axes, value)):
             return False
         if stage.buffer in self.region.declared:
             self.region.declared[twin] = self.region.declared[stage.buffer]
-        self.floating[stage.buffer] = replace(stage, value=load(twin, vars_of(axes)))
+        self.floating[stage.buffer] = replace(stage, value=load(twin, indices))
         return True
 
     def _join(self, stage: Stage) -> bool:

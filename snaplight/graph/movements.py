@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from tvm import ir, tirx
 
 from snaplight.analysis.expressions import (
     Expr,
     analyzer_for,
     dtype_of,
+    flatten,
     is_call,
     loads,
     shape_of,
@@ -16,7 +19,7 @@ from snaplight.analysis.expressions import (
 )
 from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
-from snaplight.analysis.stages import Axis, Stage, extents_of
+from snaplight.analysis.stages import Axis, Stage, extents_of, vars_of, volume
 
 MOST_CHOICES = 4  # of the load that an element comes from
 
@@ -50,6 +53,22 @@ def transposed_axes(at: ir.TensorLoad, stage: Stage) -> tuple[Axis, ...] | None:
     axes = tuple(axis for axis in found if axis)
     is_whole = tuple(axis.extent for axis in axes) == shape_of(at.source)
     return axes if is_whole and len(axes) == len(stage.axes) else None
+
+
+def regroups_rows(at: ir.TensorLoad, stage: Stage) -> bool:
+    """Whether `at` reads all its tensor in order, through a reshape that keeps the last axis."""
+    shape = shape_of(at.source)
+    if (
+        min(len(shape), len(stage.axes)) < 2
+        or shape[-1] != stage.shape[-1]
+        or math.prod(shape) != volume(stage.axes)
+    ):
+        return False
+    analyzer = analyzer_for(extents_of(stage.axes))
+    in_order = flatten(vars_of(stage.axes), stage.shape)
+    return not loads(list(at.indices)) and analyzer.can_prove_equal(
+        flatten(list(at.indices), shape), in_order
+    )
 
 
 def offset_from(position: Expr, var: ir.Var) -> int | None:

@@ -107,7 +107,7 @@ class Region:
         ]
         temporaries = [like_buffer(one, operator.name) for one in operator.temporaries]
         own = dict(zip(operator.params + operator.temporaries, buffers + results + temporaries, strict=True))
-        self.stages += [stage.substituting(own) for stage in operator.stages]
+        self.stages += [stage.with_own_axes(own) for stage in operator.stages]
         self.values[var] = tuple(results) if is_tuple else results[0]
 
     def add_append(self, var: ir.Var, cache: Cache, start: int, new: ir.Expr, shape: Sequence[int]) -> None:

@@ -119,3 +119,35 @@ def test_the_matmuls_of_a_single_row_take_its_norm_and_gate(width, dtype):
     gate, up = linear(net, x, 40), linear(net, x, 40)
     model = net.check(linear(net, net.Mul(net.Mul(gate, net.Sigmoid(gate)), up), 12), dtype=dtype)
     assert rules(model) == ["default", "conv", "conv", "conv"]
+
+
+def test_rotary_angles_at_late_positions_in_float16():
+    net = Net()
+    positions = net.Cast(net.given(np.arange(3000, 3005).reshape(1, 1, 5)), to=1)
+    angles = net.Transpose(
+        net.MatMul(np.float32(0.8) ** np.arange(8, dtype="float32")[:, None], positions), perm=[0, 2, 1]
+    )
+    x = linear(net, net.input(1, 5, 8), 8)
+    net.check(net.Mul(x, net.Cos(angles)), net.Mul(x, net.Sin(angles)), dtype="float16")
+
+
+def test_a_shared_mask_that_is_computed_from_a_huge_one_in_float16():
+    net = Net()
+    padding = net.Mul(net.given(np.float32([1, 1, 0, 0, 0])), -1e9)
+    mask = net.Add(padding, np.where(np.tri(5), 0, -3e9).astype("float32"))
+    x = self_attention(net, net.input(1, 5, 16), 2, mask)
+    net.check(self_attention(net, x, 2, mask), dtype="float16")
+
+
+def test_as_many_tokens_as_a_head_has_features():
+    net = Net()
+    q, k, v = (net.input(2, 8, 8) for _ in range(3))
+    assert rules(net.check(net.MatMul(net.Softmax(net.MatMul(q, k)), v)))[-1] == "attention"
+
+
+def test_a_residual_add_joins_a_gemm_over_reshaped_rows():
+    net = Net()
+    x = linear(net, net.input(2, 5, 8), 12)
+    y = net.Reshape(net.Gemm(net.Reshape(x, [10, 12]), net.random(12, 12)), [2, 5, 12])
+    model = net.check(net.Softmax(net.Add(x, net.Mul(y, net.Sigmoid(y)))))
+    assert rules(model) == ["default", "conv", "conv", "normalization"]
