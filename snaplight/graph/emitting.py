@@ -16,7 +16,7 @@ from snaplight.analysis.stages import vars_of
 from snaplight.graph.caches import CACHE
 from snaplight.graph.merging import Merger
 from snaplight.graph.options import Options
-from snaplight.graph.packing import PackedKernel
+from snaplight.graph.packed import PackedKernel
 from snaplight.targets import Limits
 from snaplight.texture.scopes import GLOBAL, TEXTURE_SCOPES
 from snaplight.texture.storage import Storage, Tensor, choose_storage

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from tvm.target import Target
 
 from snaplight.analysis.expressions import Buffer
-from snaplight.graph.packing import PackedKernel
+from snaplight.graph.packed import PackedKernel
 from snaplight.schedule_rules.adreno import Conv, Fallback, Normalization
 from snaplight.schedule_rules.base import Rule, estimate
 from snaplight.targets import Limits

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import ir, tirx
-from tvm.ir import prim
 from tvm.sym import Analyzer
 
-from snaplight.analysis.building import function_of, specialized
-from snaplight.analysis.convolutions import TRAINED_WEIGHTS
 from snaplight.analysis.expressions import (
     COMPARISONS,
     Buffer,
@@ -23,8 +18,6 @@ from snaplight.analysis.expressions import (
     cast,
     dimension_of,
     dtype_of,
-    index,
-    is_call,
     load,
     loads,
     new_buffer,
@@ -33,62 +26,17 @@ from snaplight.analysis.expressions import (
     substitute,
     variables,
 )
-from snaplight.analysis.extents import is_symbolic, sizes_in
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Fold, Stage, axes_for, extents_of, moving, vars_of
-from snaplight.analysis.widths import FLOAT16_MAX
 from snaplight.graph.contractions import Contraction, weight_layout
 from snaplight.graph.groups import Kernel
+from snaplight.graph.half_terms import in_float16
 from snaplight.graph.layouts import Layout
 from snaplight.graph.options import Options
+from snaplight.graph.packed import Kind, PackedKernel
 from snaplight.graph.precision import suits_float16
 from snaplight.graph.region import Region
-
-Kind = Literal["conversion", "depthwise", "pointwise", "row", "other"]
-
-
-@dataclass(frozen=True)
-class PackedKernel:
-    name: str
-    reduction: Stage | None
-    outputs: tuple[Stage, ...]
-    kind: Kind
-    prologue: tuple[Stage, ...] = ()  # whose results are not stored
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        return (*self.prologue, *filter(None, [self.reduction]), *self.outputs)
-
-    @property
-    def sources(self) -> list[Buffer]:
-        own = {stage.buffer for stage in self.stages}
-        return list(dict.fromkeys(one for stage in self.stages for one in stage.sources if one not in own))
-
-    @functools.cached_property
-    def sizes(self) -> list[Var]:
-        """The scalar parameters that it needs."""
-        axes = [axis for stage in self.stages for axis in stage.axes + stage.reduce_axes]
-        tensors = [*self.sources, *(stage.buffer for stage in self.outputs)]
-        parts = [[one.value, one.condition, one.indices] for one in self.stages]
-        own = set(vars_of(axes))
-        used = sizes_in([[index(axis.extent) for axis in axes], [one.shape for one in tensors], parts])
-        return [size for size in used if size not in own]
-
-    def function(self, params: Sequence[Buffer], scopes: Mapping[Buffer, str]) -> tirx.PrimFunc:
-        """Its parameters are numbered, so that no name of the model's reaches the generated code."""
-        results = {stage.buffer for stage in self.outputs}
-        scoped = {
-            one: new_buffer(f"{'out' if one in results else 'in'}{n}", one.shape, dtype_of(one), scopes[one])
-            for n, one in enumerate(params)
-            if tirx.is_buffer_var(one)
-        }
-        sizes = {size: tirx.Var(size.name, size.ty) for size in self.sizes}  # no two functions may share one
-        stages = [stage.substituting(scoped) for stage in self.stages]
-        # A block without a reduction is one launch. The rules for reductions read one condition a block.
-        blocks = [[stage] for stage in stages] if self.reduction or self.prologue else [stages]
-        own = [(scoped | sizes)[one] for one in params]
-        func = function_of(own, {f"stage{n}": block for n, block in enumerate(blocks)})
-        return specialized(func, sizes).with_attr(TRAINED_WEIGHTS, True)
 
 
 class Packer:
@@ -98,9 +46,7 @@ class Packer:
         self, region: Region, layouts: Mapping[Buffer, Layout], options: Options, image_side: int
     ) -> None:
         self._region, self._layouts, self._options, self._image_side = region, layouts, options, image_side
-        self._unstored: dict[
-            Buffer, Expr
-        ] = {}  # reductions' results, as the kernel that computes them reads them
+        self._unstored: dict[Buffer, Expr] = {}  # what stands for each reduction's result in its kernel
         self._buffers: dict[tuple[Buffer, Layout], Buffer] = {}
         self.constants: dict[Buffer, np.ndarray] = {}
 
@@ -194,7 +140,7 @@ class Packer:
         )
 
         if contraction and (contraction.has_constant_weight or self._options.accumulate == "float16"):
-            term = term if (half := _in_float16(term)) is None else half
+            term = term if (half := in_float16(term)) is None else half
         identity = cast(stage.fold.identity, dtype_of(term))
         real = layout.holds(point)
         if real is not None and not contraction and not _reads_whole_texels(term, axes):
@@ -289,35 +235,3 @@ def _reads_whole_texels(value: Expr, axes: tuple[Axis, ...]) -> bool:
         for at in loads(value)
         if lane in variables(at)
     )
-
-
-def _is_code(value: Expr) -> bool:
-    """Whether it is an integer of at most a byte and a sign, as in quantised weights."""
-    if isinstance(value, tirx.Cast):
-        return "int" in dtype_of(value) and _is_code(value.value)
-    if isinstance(value, tirx.Add | tirx.Sub):
-        return _is_code(value.a) and _is_code(value.b)
-    if isinstance(value, prim.BitwiseAnd):
-        return any(isinstance(mask, tirx.IntImm) and 0 <= mask.value < 256 for mask in (value.a, value.b))
-    return dtype_of(value) in ("int8", "uint8") or (isinstance(value, tirx.IntImm) and abs(value.value) < 256)
-
-
-def _in_float16(value: Expr) -> Expr | None:
-    """A product of loads without the widening of its factors, if they are all stored as float16."""
-    if isinstance(value, tirx.Cast):
-        return (
-            cast(value.value, "float16")
-            if dtype_of(value.value) == "float16" or _is_code(value.value)
-            else None
-        )
-    if isinstance(value, tirx.FloatImm):
-        return tirx.const(value.value, "float16") if abs(value.value) <= FLOAT16_MAX else None
-    remake: Callable[..., Expr]
-    if isinstance(value, tirx.Mul | tirx.Sub):
-        operands, remake = (value.a, value.b), type(value)
-    elif is_call(value, "if_then_else"):
-        operands, remake = value.args[1:], functools.partial(tirx.if_then_else, value.args[0])
-    else:
-        return None
-    halves = [_in_float16(one) for one in operands]
-    return None if any(half is None for half in halves) else remake(*halves)

@@ -10,7 +10,7 @@ from tvm import tirx
 from snaplight.analysis.expressions import unflatten
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, vars_of, volume
-from snaplight.graph.packing import PackedKernel
+from snaplight.graph.packed import PackedKernel
 
 MOST_STORES = 8  # of one launch, so that its code stays small
 

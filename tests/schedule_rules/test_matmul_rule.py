@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm import te, topi
 
 import snaplight as sl
@@ -75,11 +76,13 @@ def test_fused_dequantisation_under_several_plans(tokens, rows_are_outputs):
 
 
 def test_one_schedule_serves_any_number_of_tokens():
-    func = scheduled(q4f16_matmul(te.var("tokens", "int64"), 64, 24, residual=True))
+    func = scheduled(q4f16_matmul(te.var("tokens", "int64"), 256, 24, residual=True))
     model = sl.compile(func, bounds={"tokens": 300})
-    for tokens in (1, 7, 261):
-        check_q4f16(model, tokens, 64, 24, True)
-    assert len(model.kernels) == 1
+    for tokens in (1, 2, 9, 261):
+        check_q4f16(model, tokens, 256, 24, True)
+    runs = [[all(one.global_size) for one in model.plan.at({"tokens": n}).launches] for n in (1, 261)]
+    assert runs == [[True, False], [False, True]]  # a GEMV for few, and tiles for many
+    tvm.compile(func, sl.target(), tir_pipeline=sl.TIR_PIPELINE)
 
 
 def test_int4_prefill_costs_about_the_same_in_both_orders_of_weights():

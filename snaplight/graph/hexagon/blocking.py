@@ -31,7 +31,7 @@ from snaplight.analysis.windows import BYTES, IntegerProduct
 from snaplight.graph.hexagon.chains import Chain
 from snaplight.graph.hexagon.weights import constant_factor, product_of, with_packed_weights
 from snaplight.graph.layouts import Layout
-from snaplight.graph.packing import PackedKernel
+from snaplight.graph.packed import PackedKernel
 from snaplight.graph.region import Region, readers_of
 from snaplight.hexagon.instructions import WORDS
 

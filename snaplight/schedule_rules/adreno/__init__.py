@@ -3,8 +3,9 @@
 from snaplight.records import AnyRecords
 from snaplight.schedule_rules.adreno.attention import Attention
 from snaplight.schedule_rules.adreno.base import AdrenoRule
-from snaplight.schedule_rules.adreno.conv import Conv, Matmul
+from snaplight.schedule_rules.adreno.conv import Conv
 from snaplight.schedule_rules.adreno.fallback import Fallback, schedule_default, schedule_fallback
+from snaplight.schedule_rules.adreno.matmul import Matmul
 from snaplight.schedule_rules.adreno.normalization import Normalization
 from snaplight.schedule_rules.adreno.reduction import Reduction
 from snaplight.schedule_rules.adreno.transform import TileTransform

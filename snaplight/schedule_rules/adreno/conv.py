@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from snaplight.analysis.convolutions import Convolution, Slide, match_convolution, match_matmul
+from snaplight.analysis.convolutions import Convolution, Slide, match_convolution
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute, variables
 from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES, match_general_reduction
@@ -111,13 +111,6 @@ class Conv(AdrenoRule[tuple[Convolution, ConvProblem], ConvPlan]):
         expand(sch, place(sch, "weights", stages["weights"], loops[conv.part]).values())
         expand(sch, place(sch, "window", stages["window"], step).values())
         return tiles.finish(sch, outermost)
-
-
-class Matmul(Conv):
-    """The same tiles for matmuls and GEMVs whose tensors are not packed, such as MLC-LLM's."""
-
-    name = "matmul"
-    _recognise = staticmethod(match_matmul)
 
 
 class _TiledConv:

@@ -32,6 +32,8 @@ MOST_FLATTENED_STEPS = 3  # compilers unroll a loop this short
 STRIDE_HEADROOM = 6  # of those, since compilers overlap the steps of a strided window
 RANKED = 128  # plans that are kept
 SAME_TILE_PENALTY = 1.04  # on a plan's rank, for each better one with its tile, so that a tuner meets variety
+SMALL_RUN, SMALL_RUN_WEIGHT = 8, 0.25  # a plan for a bound is also ranked by its time for an eighth of it
+FEW_PIXELS = (1, 2, 4, 8)
 # Instructions besides the multiplies, as Mesa emits them:
 READ_OPERATIONS = 2.6  # a read and its coordinates
 COLUMN_OPERATIONS = 2  # moving a window's column to the next layer
@@ -67,10 +69,12 @@ class ConvPlan:
     tile: Tile
     group: WorkGroup
     microseconds: float
+    for_few: tuple[int, ConvPlan] | None = None  # another plan, for up to this many pixels
 
     def __str__(self) -> str:
         split = f", split {self.group.splits}" if self.group.splits > 1 else ""
-        return f"{self.tile.columns}x{self.tile.rows}x{self.tile.slices} tile{split}"
+        few = f", or a GEMV up to {self.for_few[0]}" if self.for_few else ""
+        return f"{self.tile.columns}x{self.tile.rows}x{self.tile.slices} tile{split}{few}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,13 +84,33 @@ def plan_convolution(problem: ConvProblem, chip: Chip, limits: Limits) -> tuple[
     plans = []
     for step in _steps(problem):
         sizes = _tile_sizes(problem, step)
-        times = _microseconds(problem, Tile.of(sizes.T[:, :, None], step), every_group, chip, limits)
-        ranks = times * SAME_TILE_PENALTY ** np.argsort(np.argsort(times, kind="stable"))
+        tiles = Tile.of(sizes.T[:, :, None], step)
+        ranks = times = _microseconds(problem, tiles, every_group, chip, limits)
+        if problem.has_bound_pixels:
+            small = problem.with_pixels(-(-problem.rows.pixels * problem.columns.pixels // SMALL_RUN))
+            ranks = times * _microseconds(small, tiles, every_group, chip, limits) ** SMALL_RUN_WEIGHT
+        ranks = ranks * SAME_TILE_PENALTY ** np.argsort(np.argsort(ranks, kind="stable"))
         best = np.argsort(ranks, axis=None, kind="stable")[: min(RANKED, np.isfinite(times).sum())]
         for at in zip(*np.unravel_index(best, times.shape), strict=True):
             plan = ConvPlan(Tile.of(sizes[at[0]].tolist(), step), groups[at[1]], round(float(times[at]), 2))
             plans.append((round(float(ranks[at]), 2), plan))
     return tuple(plan for _, plan in sorted(plans, key=lambda ranked: ranked[0])[:RANKED])
+
+
+def plan_for_few_pixels(
+    problem: ConvProblem, plan: ConvPlan, chip: Chip, limits: Limits
+) -> tuple[int, ConvPlan] | None:
+    """The plan for one pixel, and the most pixels for which it clearly beats `plan`."""
+    if not problem.has_bound_pixels:
+        return None
+    single, most = plan_convolution(problem.with_pixels(1), chip, limits)[0], 0
+    for count in FEW_PIXELS:
+        few = problem.with_pixels(count)
+        own, other = (_microseconds(few, one.tile, one.group, chip, limits) for one in (single, plan))
+        if own * SAME_TILE_PENALTY >= other:
+            break
+        most = count
+    return (most, single) if most else None
 
 
 def valid_plan(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tvm_ffi import StructuralKey
 from snaplight.analysis.convolutions import Convolution, Slide
 from snaplight.analysis.cost import Count
 from snaplight.analysis.expressions import Expr, dtype_of, loads, rewrite, used_only_through, variables
+from snaplight.analysis.extents import is_symbolic
 from snaplight.analysis.reductions import LANES, LONGEST_RUN
 from snaplight.analysis.stages import volume
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, Traffic, store_words, traffic_of
@@ -76,6 +77,7 @@ class ConvProblem:
     # Reads that serve a stretch of input channels, such as a word of int4 weights and their scale:
     # how many channels, and the traffic for one slice.
     stretches: tuple[tuple[int, Traffic], ...] = ()
+    has_bound_pixels: bool = False  # their counts are bounds, and a run may have fewer
 
     @classmethod
     def of(cls, conv: Convolution, accumulate: str) -> ConvProblem:
@@ -105,6 +107,7 @@ class ConvProblem:
             once_a_channel=sum(statistics, traffic_of([conv.data], lanes) + data * -1),
             filter=(_filter(conv.data, conv.rows), _filter(conv.data, conv.columns)),
             stretches=stretches,
+            has_bound_pixels=is_symbolic(conv.rows.pixel.extent, conv.columns.pixel.extent),
         )
 
     @classmethod
@@ -152,6 +155,16 @@ class ConvProblem:
     @property
     def decodes_weights(self) -> bool:
         return bool(self.stretches and self.weight.operations) and self.rows.taps == self.columns.taps == 1
+
+    def with_pixels(self, count: int) -> ConvProblem:
+        """The same layer on a smaller image."""
+        columns = min(count, self.columns.pixels)
+        return replace(
+            self,
+            rows=self.rows._replace(pixels=-(-count // columns)),
+            columns=self.columns._replace(pixels=columns),
+            has_bound_pixels=False,
+        )
 
     def axes_outside_run(self, step: tuple[int, ...]) -> int:
         """How many of a step's axes lie outside a run, which takes the last ones until it is long enough."""

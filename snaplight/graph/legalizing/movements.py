@@ -1,0 +1,65 @@
+"""Pads and reshapes, with indices that leave the axes which do not move in sight."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tvm import ir, relax, te, tirx
+from tvm.sym import Analyzer
+
+from snaplight.analysis.expressions import flatten, is_constant, unflatten
+from snaplight.graph.legalizing.base import extents, stock
+from snaplight.graph.region import static_shape
+
+
+def legalize_pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form reflects every axis, padded or not, which hides that the channels stay in place."""
+    shape, padded, before = static_shape(call.args[0].ty), static_shape(call.ty), call.attrs.pad_width[::2]
+    if call.attrs.pad_mode != "reflect" or not shape or not padded:
+        return stock(builder, call)
+
+    def reflected(at: ir.Expr, axis: int) -> ir.Expr:
+        if padded[axis] == shape[axis]:
+            return at
+        period = max(2 * (shape[axis] - 1), 1)
+        phase = (at + -int(before[axis]) % period) % period
+        return tirx.min(phase, period - phase)
+
+    def compute(source: te.Tensor) -> te.Tensor:
+        return te.compute(extents(padded), lambda *at: source[tuple(map(reflected, at, range(len(at))))])
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="pad")
+
+
+def legalize_reshape(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form goes through one position for all axes. This one keeps apart those that do not mix."""
+    if not all(isinstance(getattr(one.ty, "shape", None), relax.ShapeExpr) for one in (call.args[0], call)):
+        return stock(builder, call)
+    runs = _equal_runs(list(call.args[0].ty.shape.values), list(call.ty.shape.values))
+    if runs is None:
+        return stock(builder, call)
+
+    def compute(source: te.Tensor, shape: Sequence[ir.Expr]) -> te.Tensor:
+        def element(*at: ir.Expr) -> ir.Expr:
+            parts = (unflatten(flatten(at[new], shape[new]), list(source.shape)[old]) for old, new in runs)
+            return source[tuple(position for part in parts for position in part)]
+
+        shape = list(shape)
+        return te.compute(shape, lambda *at: element(*at))
+
+    return builder.call_te(compute, call.args[0], list(call.ty.shape.values), primfunc_name_hint="reshape")
+
+
+def _equal_runs(old: list[ir.Expr], new: list[ir.Expr]) -> list[tuple[slice, slice]] | None:
+    """The shortest runs of axes that hold the same elements on both sides."""
+    if not old or not new or any(is_constant(extent, 0) for extent in old):
+        return None
+    analyzer, cuts = Analyzer(), [(0, 0)]
+    for i, j in itertools.product(range(1, len(old)), range(1, len(new))):
+        ours, theirs = old[cuts[-1][0] : i], new[cuts[-1][1] : j]
+        if ours and theirs and analyzer.can_prove_equal(math.prod(ours), math.prod(theirs)):
+            cuts.append((i, j))
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
