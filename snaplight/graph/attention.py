@@ -20,7 +20,7 @@ MOST_STAGES = 32  # from one product to the other
 ZERO = tirx.const(0, "float32")
 
 
-def fuse_attention(region: Region) -> None:
+def fuse_attention(region: Region, most_arguments: int) -> None:
     order, readers = {stage: n for n, stage in enumerate(region.stages)}, readers_of(region.stages)
     makers = {stage.buffer: stage for stage in region.stages if stage.fills_buffer}
     replaced: dict[Stage, list[Stage]] = {}
@@ -32,7 +32,7 @@ def fuse_attention(region: Region) -> None:
         ):
             with contextlib.suppress(Declined):
                 members = _members(first, region, order, readers)
-                if replaced.keys().isdisjoint(members):
+                if replaced.keys().isdisjoint(members) and region.arguments(members) <= most_arguments:
                     replaced |= {stage: [] for stage in members} | {
                         members[-1]: _fused(members, makers, region)
                     }

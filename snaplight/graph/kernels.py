@@ -146,23 +146,22 @@ class _TextureFormer(KernelFormer):
         self.target, self.options, self.limits = target, options, Limits.of(target)
 
     def compile(self, region: Region) -> list[relax.Binding]:
+        tensors = self.limits.arguments - len(self.sizes.arguments)  # that one kernel may take
         fold_constants(region, unless=starts_decoding)
         keep_weights_packed(region)
         fold_constants(region)
         region.drop_unused()
         share_reductions(region)
         fold_scales(region)
-        fuse_attention(region)
+        fuse_attention(region, tensors)
         region.drop_unused()
         merge_projections(region)
         keep_wide(region)
-        fuse_normalizations(region)
+        fuse_normalizations(region, tensors)
         use_winograd(region, self.target, self.options)
         region.drop_unused()
 
-        kernels, layouts = fuse(
-            region, self.limits.arguments - len(self.sizes.arguments), self.options.fuse_conversions
-        )
+        kernels, layouts = fuse(region, tensors, self.options.fuse_conversions)
         packer = Packer(region, layouts, self.options, self.limits.image_side)
         packed = launch_side_by_side([packer.pack(kernel) for kernel in kernels], self.limits.arguments)
         inputs = {packer.stored(buffer): var for buffer, var in region.inputs.items()}

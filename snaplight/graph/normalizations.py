@@ -15,13 +15,17 @@ MOST_LONE_ROW, LEAST_ROWS = 1 << 18, 64
 MOST_STAGES = 24
 
 
-def fuse_normalizations(region: Region) -> None:
+def fuse_normalizations(region: Region, most_arguments: int) -> None:
     order, readers = {stage: n for n, stage in enumerate(region.stages)}, readers_of(region.stages)
     replaced: dict[Stage, list[Stage]] = {}
     for first in region.stages:
         if first not in replaced and _is_statistic(first, region):
             members = _members(first, region, order, readers)
-            if members and replaced.keys().isdisjoint(members):
+            if (
+                members
+                and replaced.keys().isdisjoint(members)
+                and region.arguments(members) <= most_arguments
+            ):
                 replaced |= {stage: [] for stage in members} | {members[-1]: _fused(members, region)}
     region.stages = [new for stage in region.stages for new in replaced.get(stage, [stage])]
 

@@ -132,6 +132,11 @@ class Region:
         self.constants[buffer], self.declared[buffer] = array, self.declared.get(like, dtype_of(like))
         return buffer
 
+    def arguments(self, stages: Sequence[Stage]) -> int:
+        """How many tensors a kernel takes that computes these stages and stores one."""
+        read = {source for stage in stages for source in stage.inlining(self.decoders).sources}
+        return len(read - {stage.buffer for stage in stages}) + 1
+
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
         for stage in reversed(self.stages):

@@ -5,6 +5,8 @@ Works around TVM, which prints seven digits of each: 12582912 becomes 12582910.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from tvm import tirx
 
@@ -19,7 +21,9 @@ def with_exact_constants(body: tirx.Stmt) -> tirx.Stmt:
 
 def _exact(constant: tirx.FloatImm) -> Expr:
     dtype = dtype_of(constant)
-    if dtype not in _FROM_BITS or float(f"{constant.value:e}") == constant.value:
+    # OpenCL's INFINITY and NAN are floats, which no overload takes beside a double.
+    has_its_type = dtype != "float64" or math.isfinite(constant.value)
+    if dtype not in _FROM_BITS or (has_its_type and float(f"{constant.value:e}") == constant.value):
         return constant
     value, (function, bits) = np.array(constant.value, dtype), _FROM_BITS[dtype]
     return tirx.call_pure_extern(dtype, function, tirx.IntImm(bits, value.view(bits).item()))

@@ -151,3 +151,10 @@ def test_a_residual_add_joins_a_gemm_over_reshaped_rows():
     y = net.Reshape(net.Gemm(net.Reshape(x, [10, 12]), net.random(12, 12)), [2, 5, 12])
     model = net.check(net.Softmax(net.Add(x, net.Mul(y, net.Sigmoid(y)))))
     assert rules(model) == ["default", "conv", "conv", "normalization"]
+
+
+def test_what_would_take_too_many_arguments_is_not_fused():
+    net = Net()
+    x, mask = net.input(1, 5, 8), net.input(5, 5)
+    y = written_norm(net, self_attention(net, x, 2, mask))
+    assert "attention" not in rules(net.check(y, target=sl.target(max_function_args=4)))

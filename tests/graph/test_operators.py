@@ -251,3 +251,9 @@ def test_a_running_sum_along_the_last_axis(shape):
 def test_layer_norm_in_float64():
     net = Net("float64")
     net.check(net.LayerNormalization(net.input(2, 10), net.random(10), net.random(10)))
+
+
+def test_an_infinity_beside_a_double():
+    net = Net("float64")
+    x = net.input(3, 5)
+    net.check(net.Where(net.Greater(x, 0.0), x, -np.inf))

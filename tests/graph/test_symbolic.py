@@ -102,3 +102,19 @@ def test_scores_that_are_never_stored_may_pass_32_bit_indices():
     x = random((1, 5, 32, 4))
     expected = attended(*[x.swapaxes(1, 2)] * 3).swapaxes(1, 2)
     assert_close(run(sl.compile(mod, bounds={"n": 16384}), x)[0], expected)
+
+
+def test_an_extent_with_a_division_and_an_offset():
+    def build(x):
+        frames = op.nn.conv1d(x, relax.const(weights), strides=6)
+        return op.permute_dims(
+            frames - op.max(frames, 1, keepdims=True) * op.sum(frames, 2, keepdims=True), [0, 2, 1]
+        )
+
+    weights = random((9, 1, 16))
+    model, x = sl.compile(relax_module(build, x=(1, 1, N)), bounds={"n": 99}), random((1, 1, 50))
+    frames = conv2d(x[:, :, None], weights[:, :, None], (1, 6))[:, :, 0]
+    assert_close(
+        run(model, x)[0],
+        (frames - frames.max(1, keepdims=True) * frames.sum(2, keepdims=True)).swapaxes(1, 2),
+    )

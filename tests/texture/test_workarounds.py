@@ -13,6 +13,7 @@ import snaplight as sl
 from snaplight.analysis.expressions import dtype_of, find, is_call
 from snaplight.graph import pipeline as graph_pipeline
 from snaplight.graph import vm_storage
+from snaplight.schedule_rules.adreno import fallback
 from snaplight.texture import lowering, pipeline
 from snaplight.texture.scopes import GLOBAL, TEXTURE
 from tests.support import prim_func, random, relax_module, run, scheduled
@@ -173,3 +174,13 @@ def test_the_stock_running_sum_needs_lockstep(monkeypatch):
     assert is_right(mod, ones, ones.cumsum())
     monkeypatch.setattr(graph_pipeline, "sum_in_blocks", ir.transform.Sequential([]))
     assert not is_right(mod, ones, ones.cumsum())
+
+
+def test_fusing_fails_on_some_symbolic_extents(monkeypatch):
+    """`hide_extents`."""
+    x = te.placeholder((te.var("n", "int32"),), name="x")
+    func = prim_func(x, te.compute((3, (x.shape[0] + 2) // 6 - 2, 5), lambda i, j, k: x[i + j + k]))
+    scheduled(func)
+    monkeypatch.setattr(fallback, "hide_extents", lambda body: body)
+    with pytest.raises(tvm.error.InternalError, match="padding factor"):
+        scheduled(func)
