@@ -75,7 +75,9 @@ class Convolution:
     @property
     def is_quantized(self) -> bool:
         """Whether the weights are decoded from integers as they are read."""
-        return any(not dtype_of(at).startswith("float") for at in loads(self.weight))
+        reads = loads(self.weight)
+        positions = set(loads([list(at.indices) for at in reads]))
+        return any(not dtype_of(at).startswith("float") and at not in positions for at in reads)
 
     @property
     def has_weights_in_rows(self) -> bool:

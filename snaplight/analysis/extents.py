@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from tvm import ir, tirx
 from tvm.sym import Analyzer
@@ -17,7 +17,8 @@ NOMINAL = 128  # the size that an unbounded variable is planned for
 class Extent(int):
     """To Python it is its bound, which plans and storage go by. To TVM it is its `length`.
 
-    It equals only an extent of the same length.
+    It equals only an extent of the same length. Sums, products, and subtracting or dividing by a number
+    keep the length. Order comparisons, `min` and `int` go by the bound. Other arithmetic is an error.
     """
 
     length: ir.Expr  # int32
@@ -56,11 +57,17 @@ class Extent(int):
         """The largest remainder, so that no test takes the length for a multiple."""
         return other - 1
 
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("the result would have no bound: use `int` for planning, or `length` in TIR")
+
     __radd__, __rmul__ = __add__, __mul__
+    __neg__ = __rsub__ = __rfloordiv__ = __rmod__ = _refuse
 
     def _with(self, operation: Callable[[Any, Any], Any], other: Any, neutral: int) -> Any:
         if not isinstance(other, int):
             return NotImplemented
+        if isinstance(other, Extent) and operation in (operator.sub, operator.floordiv):
+            self._refuse()
         if other == neutral:
             return self
         return Extent(operation(int(self), int(other)), operation(self.length, other))

@@ -83,10 +83,10 @@ class Layout:
         return all_of(logical[axis] < self.shape[axis] for axis in self.blocked if self.shape[axis] % LANES)
 
     def pack(self, array: np.ndarray, dtype: str) -> np.ndarray:
-        array = array.astype(dtype, copy=False)
-        padding = [(0, -extent % self._block(axis)) for axis, extent in enumerate(self.shape)]
+        array, shape = array.astype(dtype, copy=False), array.shape
+        padding = [(0, -extent % self._block(axis)) for axis, extent in enumerate(shape)]
         if self.folds > 1 and (first := self.outer[0]) is not None:
-            padding[first] = 0, -self.shape[first] % (self._block(first) * self.folds)
+            padding[first] = 0, -shape[first] % (self._block(first) * self.folds)
         if any(after for _, after in padding):
             array = np.pad(array, padding)
         split = [
