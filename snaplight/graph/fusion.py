@@ -283,7 +283,7 @@ class _Fuser:
 
     def _inherited_channels(self, stage: Stage) -> int | None:
         """The axis of `stage` that walks the lanes of the largest packed tensor that it reads."""
-        for at in sorted(stage.loads, key=lambda at: -math.prod(shape_of(at.source))):
+        for at in sorted(stage.loads, key=lambda at: -int(math.prod(shape_of(at.source)))):
             if (channels := self.layout_of(at.source).channels) is not None:
                 if shape_of(at.source) == stage.shape and stage.shape[channels] == 1:
                     return channels
