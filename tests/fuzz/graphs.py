@@ -20,6 +20,7 @@ LARGEST_VALUE = 200  # so that the product of two fits float16
 USUAL_OPSET = 21
 NEWER = {"Attention", "RMSNormalization", "RotaryEmbedding"}  # these need a later one
 ATTEMPTS = 6
+PAST = "past"  # the length of the caches
 _INVALID = (ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented, ort.RuntimeException)
 
 
@@ -68,6 +69,7 @@ class Graph:
     def __init__(self, largest, sizes=({},), is_quantized=False):
         self.largest, self.sizes, self.is_quantized = largest, sizes, is_quantized
         self.nodes, self.inputs, self.constants, self.results, self.read = [], [], [], [], []
+        self.caches = []  # pairs of an input and the output that it is in the next run
         self.verbatim = []  # the constants that are float32 in a model of any type
         self._count, self._values = 0, {}
         self.reseed(0)
@@ -97,7 +99,7 @@ class Graph:
 
     def grow(self, step):
         """Whether the step, which returns one result or a list of them, could be added."""
-        lists = self.nodes, self.inputs, self.constants, self.results, self.read
+        lists = self.nodes, self.inputs, self.constants, self.results, self.read, self.caches
         lengths = [len(one) for one in lists]
         for _ in range(ATTEMPTS):
             try:
@@ -216,6 +218,15 @@ class Graph:
             return self._dequantized(value, np.float32(self.random.uniform(0.01, 0.03)), self._zero(stored))
         return self.quantized(value) if self.is_quantized and dtype == "float32" else value
 
+    def past(self, new):
+        """An input that holds all that `new` was in the earlier runs, along its third axis."""
+        empty = new.arrays[0][:, :, :0]
+        arrays = [np.concatenate([empty, *new.arrays[:run]], axis=2) for run in range(len(self.sizes))]
+        name = self._name()
+        self._values[name] = Value(name, tuple(arrays), (*new.shape[:2], PAST, new.shape[3]), is_exact=False)
+        self.inputs.append(self._values[name])
+        return self.inputs[-1]
+
     def constant(self, array, verbatim=False):
         array = np.asarray(array)
         if array.dtype.kind == "f":
@@ -304,6 +315,7 @@ class Graph:
             )
             for one in self.constants
         ]
+        outputs = [*outputs, *(present for _, present in self.caches)]
         ports = [[described(one, one.shape) for one in side] for side in (self.inputs, outputs)]
         opsets = OPSETS | ({} if any(node.op_type in NEWER for node in nodes) else {"": USUAL_OPSET})
         return helper.make_model(

@@ -61,12 +61,12 @@ class Recipe:
 
     @property
     def sizes(self):
-        """The symbolic dimensions in each run: the bounds, then smaller ones, down to 1."""
+        """The symbolic dimensions in each run: the bounds, then 1, then something between."""
         if not self.bounds:
             return [{}]
         rng = random.Random(self.seed)
         between = [{name: rng.randint(2, bound - 1) for name, bound in self.bounds.items()} for _ in range(2)]
-        return [self.bounds, between[0], between[1] | {"n": 1}]
+        return [self.bounds, between[0] | {"n": 1}, between[1]]
 
     def simpler(self):
         """Recipes with one thing less. Hypothesis's own shrinking would take hundreds of compiles."""
@@ -102,7 +102,7 @@ def recipes(draw, target, seed, kinds=None):
         st.lists(st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99)), min_size=1, max_size=7)
     )
     limits = {name: pick([None] * 2 * len(values) + values) for name, values in _LIMITS[target].items()}
-    is_symbolic = target == "adreno" and pick([False, False, False, True])
+    is_symbolic = target == "adreno" and (kind == "decoder" or pick([False, False, False, True]))
     bounds = {"n": pick([3, 8, 13, 32, 70]), "m": pick([None, None, 5, 40])} if is_symbolic else {}
     return Recipe(
         seed,

@@ -12,7 +12,7 @@ from tests.fuzz.graphs import Graph
 from tests.fuzz.outcomes import Outcome
 from tests.fuzz.recipes import Recipe, recipe_of
 from tests.fuzz.reference import FLOAT16_NOISE, Estimate, Noise, estimates
-from tests.fuzz.steps import STEPS
+from tests.fuzz.steps import KINDS, STEPS
 from tests.fuzz.trials import expected, feeds_of
 from tests.fuzz.workers import Worker
 from tests.graph.nets import reference
@@ -25,7 +25,7 @@ def estimate_of(graph, value, noise, observed=()):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_every_step_can_be_taken(name):
-    graphs = [Graph(9) for _ in range(8)]
+    graphs = [Graph(9, [{"n": 3}, {"n": 1}]) for _ in range(8)]
     for seed, graph in enumerate(graphs):
         graph.reseed(seed)
     assert any(graph.grow(STEPS[name]) for graph in graphs)
@@ -35,7 +35,7 @@ def test_every_step_can_be_taken(name):
 def test_onnxruntime_passes_and_one_misplaced_element_fails(target):
     noticed = []
     for seed in range(25):
-        drawn = recipe_of(target, seed)
+        drawn = recipe_of(target, seed, [kind for kind in KINDS if kind != "decoder"])
         recipe = replace(drawn, largest=9, precision=("float32", *drawn.precision[1:]))
         (graph, outputs), rng = recipe.graph(), np.random.default_rng(seed)
         last = len(graph.sizes) - 1

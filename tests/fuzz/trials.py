@@ -16,7 +16,7 @@ from snaplight.runtime.opencl import OpenCLRunner
 from snaplight.runtime.plan import Image
 from snaplight.schedule_rules.base import Choice, Rule
 from snaplight.targets import Limits, is_hexagon
-from tests.fuzz.graphs import retyped
+from tests.fuzz.graphs import PAST, retyped
 from tests.fuzz.outcomes import Outcome
 from tests.fuzz.reference import FLOAT16_NOISE, FLOAT32_NOISE, Estimate, Noise, estimates
 
@@ -33,11 +33,11 @@ def trial(recipe, devices=(None,)):
     hit = {f"step {name}" for name, _ in recipe.steps}
     try:
         with random_plans(recipe.plans), forced_winograd(recipe.winograd):
-            model = compiled(recipe, graph.model(outputs, recipe.precision[0]))
+            model = compiled(recipe, graph, outputs)
         hit |= {f"rule {one.rule}" for one in model.kernels} | {
             f"scope {one.storage}" for one in model.kernels
         }
-        hit |= {"symbolic shapes"} if recipe.bounds else set()
+        hit |= {"shapes cached" if graph.caches else "shapes bounded" if recipe.bounds else "shapes fixed"}
         if is_hexagon(model.target):
             runs = {"qemu": model.run}
         else:
@@ -58,11 +58,14 @@ def trial(recipe, devices=(None,)):
     return Outcome("vague" if is_vague else "passed", "", sorted(hit))
 
 
-def compiled(recipe, model):
-    _, dtype, accumulate = recipe.precision
-    bounds = {name: bound for name, bound in recipe.bounds.items() if _mentions(model, name)}
+def compiled(recipe, graph, outputs):
+    own, dtype, accumulate = recipe.precision
+    # The last run fills the caches, or leaves a little room.
+    bounds = recipe.bounds | {PAST: sum(sizes.get("n", 0) for sizes in graph.sizes) + recipe.seed % 3}
+    bounds = {name: bound for name, bound in bounds.items() if any(name in one.shape for one in graph.inputs)}
+    caches = {past.name: present.name for past, present in graph.caches}
     target = sl.target(recipe.chip, **recipe.limits)
-    return sl.compile(model, target, dtype, accumulate, bounds=bounds or None)
+    return sl.compile(graph.model(outputs, own), target, dtype, accumulate, bounds=bounds, caches=caches)
 
 
 def random_plans(seed):
@@ -93,15 +96,18 @@ def noise_of(recipe):
 
 def expected(recipe, graph, number, observed):
     given = {one.name: Estimate(one.arrays[number]) for one in graph.inputs + graph.constants}
+    if number and graph.caches:
+        earlier = expected(recipe, graph, number - 1, {})
+        given |= {past.name: earlier[present.name] for past, present in graph.caches}
     return estimates(graph.nodes, given, noise_of(recipe), observed)
 
 
 def feeds_of(recipe, graph, number):
-    return {one.name: retyped(one.arrays[number], recipe.precision[0]) for one in graph.inputs}
-
-
-def _mentions(model, symbol):
-    return any(dim.dim_param == symbol for one in model.graph.input for dim in one.type.tensor_type.shape.dim)
+    return {
+        one.name: retyped(one.arrays[number], recipe.precision[0])
+        for one in graph.inputs
+        if PAST not in one.shape
+    }
 
 
 def _runs(plan, devices, needs_float16):

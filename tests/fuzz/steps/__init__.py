@@ -29,6 +29,7 @@ _VISION = (*_IMAGES, v.conv_transpose, v.channel_norm)
 _KINDS = {
     "vision": (*_COMMON, *_VISION, t.gemm),
     "transformer": (*_COMMON, *_TOKENS),
+    "decoder": (*[t.cached_attention] * 4, t.linear, t.siblings, t.packed_matmul, t.rms_norm, p.binary),
     "mixed": (*_COMMON, *_GENERAL, *_EXACT, *dict.fromkeys(_VISION + _TOKENS), v.conv, v.conv),
     "plain": (*_COMMON, *_GENERAL, *_EXACT),
     "quantized": (*_COMMON, *_IMAGES, *_PRODUCTS, p.binary, p.activation, p.where, r.softmax, m.gather),

@@ -141,7 +141,7 @@ def _positions(g, x, extent):
     """0, 1, 2... for one of the extents of `x`."""
     if isinstance(extent, int):
         return g.constant(np.arange(extent))
-    require(extent)
+    require(x.shape.count(None) < 2)
     return g.Range(np.array(0), g.Squeeze(g.size_of(x, extent)), np.array(1))
 
 
@@ -192,12 +192,12 @@ def _repeated(g, x, times):
     return g.reshaped(wide, [batch, heads * times, length, size])
 
 
-def _attended(g, q, k, v):
+def _attended(g, q, k, v, masked=_masked):
     factor, early = q.fixed(-1) ** -0.5, g.chance(0.3)
     scores = g.MatMul(g.Mul(q, factor) if early else q, _swapped(g, k))
     scores = scores if early else g.Mul(scores, factor) if g.chance() else g.Div(scores, 1 / factor)
     scores = g.Mul(g.Tanh(g.Mul(scores, 0.25)), 4.0) if g.chance(0.1) else scores
-    return g.MatMul(g.Softmax(_masked(g, scores), axis=-1), v)
+    return g.MatMul(g.Softmax(masked(g, scores), axis=-1), v)
 
 
 def bare_attention(g):
@@ -205,6 +205,20 @@ def bare_attention(g):
     length = g.choice(*g.sizes[0], q.shape[-2], g.extent())
     sizes = q.shape[-1], g.choice(q.shape[-1], g.extent())
     return _attended(g, q, *(g.input([*q.shape[:-2], length, size]) for size in sizes))
+
+
+def _heads(g, x, memory, groups, share, size):
+    def heads(source, count):
+        split = g.reshaped(_projected(g, source, count * size), [*source.shape[:2], count, size])
+        return g.Transpose(split, perm=[0, 2, 1, 3])
+
+    q, k, v = heads(x, groups * share), heads(memory, groups), heads(memory, groups)
+    return (_rotated(g, q), _rotated(g, k), v) if size % 2 == 0 and g.chance() else (q, k, v)
+
+
+def _joined(g, y):
+    batch, heads, length, size = y.shape
+    return g.reshaped(g.Transpose(y, perm=[0, 2, 1, 3]), [batch, length, heads * size])
 
 
 def attention(g):
@@ -218,16 +232,32 @@ def attention(g):
         is_causal = int(memory is x and g.chance())
         return g.MultiHeadAttention(q, k, v, num_heads=groups, unidirectional=is_causal, domain=CONTRIB)
 
-    def heads(source, count):
-        split = g.reshaped(_projected(g, source, count * size), [*source.shape[:2], count, size])
-        return g.Transpose(split, perm=[0, 2, 1, 3])
-
-    q, k, v = heads(x, groups * share), heads(memory, groups), heads(memory, groups)
-    if size % 2 == 0 and g.chance():
-        q, k = _rotated(g, q), _rotated(g, k)
+    q, k, v = _heads(g, x, memory, groups, share, size)
     if g.chance(0.3):
         mask = g.input([q.shape[2], k.shape[2]], g.choice("bool", "float32")) if g.chance(0.3) else None
         y = g.Attention(q, k, v, mask, is_causal=int(memory is x and not mask and g.chance()))
     else:
         y = _attended(g, q, _repeated(g, k, share), _repeated(g, v, share))
-    return g.reshaped(g.Transpose(y, perm=[0, 2, 1, 3]), [*x.shape[:2], groups * share * size])
+    return _joined(g, y)
+
+
+def _causal_after_the_past(g, scores):
+    total, new = (g.size_of(scores, extent) for extent in scores.shape[:1:-1])
+    queries = g.Add(_positions(g, scores, scores.shape[2]), g.Sub(total, new))
+    return g.Where(g.LessOrEqual(_positions(g, scores, None), g.Unsqueeze(queries, [1])), scores, -math.inf)
+
+
+def cached_attention(g):
+    """A decoder's, whose keys and values stay on the device from run to run."""
+    known = [one for one in g.results if one.rank == 3 and one.fixed_axes == [0, 2] and one.shape[1] == "n"]
+    g.read.append(x := known[-1] if known else g.input([g.choice(1, 1, 2), "n", g.extent()]))
+    groups, share, size = g.between(1, 3), g.choice(1, 1, 2, 3), min(g.extent(), 64)
+    q, *new = _heads(g, x, x, groups, share, size)
+    pasts = [g.past(one) for one in new]
+    if g.chance(0.6):
+        y, *presents = g.Attention(q, *new, None, *pasts, is_causal=int(g.chance(0.8)), outputs=3)
+    else:
+        presents = [g.Concat(*pair, axis=2) for pair in zip(pasts, new, strict=True)]
+        y = _attended(g, q, *(_repeated(g, one, share) for one in presents), _causal_after_the_past)
+    g.caches += zip(pasts, presents, strict=True)
+    return _joined(g, y)
