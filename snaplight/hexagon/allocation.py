@@ -44,11 +44,14 @@ def _aligned(buffer: Buffer) -> Buffer:
 
 def lower_allocations(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = rewrite(rewrite(func.body, tirx.SeqStmt, _freeing_vtcm), tirx.AllocBuffer, _allocate)
-    return func.with_body(rewrite(body, tirx.SeqStmt, _flat))
+    return func.with_body(flat_sequences(body))
 
 
-def _flat(sequence: tirx.SeqStmt) -> tirx.Stmt:
-    return tirx.SeqStmt([one for part in sequence.seq for one in getattr(part, "seq", [part])])
+def flat_sequences(body: tirx.Stmt) -> tirx.Stmt:
+    def flat(sequence: tirx.SeqStmt) -> tirx.Stmt:
+        return tirx.SeqStmt([one for part in sequence.seq for one in getattr(part, "seq", [part])])
+
+    return rewrite(body, tirx.SeqStmt, flat)
 
 
 def _allocate(allocation: tirx.AllocBuffer) -> tirx.Stmt:

@@ -9,6 +9,8 @@ from snaplight.hexagon import instructions as hvx
 from snaplight.targets import HVX_BYTES
 
 _ONLY_IN_LIBM = ("erf", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "log1p", "hypot", "fmod")
+# TVM would write these out with several copies of the argument, so that a chain of them never compiles.
+_REPEATING = ("tanh", "tan", "sinh", "cosh")
 
 
 def keep_vector_copies(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -35,14 +37,15 @@ def _fills_a_vector(value: ir.Expr) -> bool:
     return dtype.bits * dtype.lanes == 8 * HVX_BYTES and not dtype_of(value).startswith("bool")
 
 
-def widen_half_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The C library has no float16 functions."""
+def call_library_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The C library has no float16 functions, so those are widened."""
 
-    def widen(call: ir.Call) -> ir.Expr:
-        if not any(is_call(call, name) for name in _ONLY_IN_LIBM) or dtype_of(call) != "float16":
+    def call_library(call: ir.Call) -> ir.Expr:
+        name = next((name for name in (*_ONLY_IN_LIBM, *_REPEATING) if is_call(call, name)), None)
+        if name is None or dtype_of(call) not in ("float16", "float32", "float64"):
             return call
-        return cast(
-            tirx.call_intrin("float32", call.op, *(cast(one, "float32") for one in call.args)), "float16"
-        )
+        dtype, suffix = ("float64", "") if dtype_of(call) == "float64" else ("float32", "f")
+        result = tirx.call_pure_extern(dtype, name + suffix, *(cast(one, dtype) for one in call.args))
+        return cast(result, dtype_of(call))
 
-    return func.with_body(rewrite(func.body, ir.Call, widen))
+    return func.with_body(rewrite(func.body, ir.Call, call_library))

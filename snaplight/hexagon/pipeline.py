@@ -7,12 +7,13 @@ from collections.abc import Callable
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
 
+from snaplight.analysis.flattening import hide_divisions, show_divisions
 from snaplight.hexagon.allocation import align_params, lower_allocations
-from snaplight.hexagon.library_calls import keep_vector_copies, widen_half_maths
+from snaplight.hexagon.library_calls import call_library_maths, keep_vector_copies
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.stores import order_stores
-from snaplight.hexagon.tails import mask_odd_vectors, split_tails
+from snaplight.hexagon.tails import keep_scalar_elements, mask_odd_vectors, split_tails
 
 
 def lowering_passes(qfloat: bool = False) -> Pass:
@@ -21,7 +22,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
     return Sequential(
         [
             _each(align_params),
-            _each(widen_half_maths),
+            _each(call_library_maths),
             block.CanonicalizeLoop(),
             block.LowerInitBlock(),
             block.PlanAndUpdateBufferAllocationLocation(),
@@ -32,7 +33,9 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             block.InjectSoftwarePipeline(),
             block.LowerOpaqueBlock(),
             loop.ConvertSSA(),  # the pipeline's last turn repeats its body, buffers and all
+            _each_body(hide_divisions),
             loop.FlattenBuffer(),
+            _each_body(show_divisions),
             loop.BF16ComputeLegalize(),
             loop.NarrowDataType(32),
             block.LoopPartition(),
@@ -41,6 +44,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             loop.VectorizeLoop(),
             *([_each(use_qfloat)] if qfloat else []),
             block.InjectDoubleBuffer(),
+            _each(keep_scalar_elements),
             loop.StorageRewrite(),
             block.LowerAsyncDMA(),
             block.HoistIfThenElse(),
@@ -60,7 +64,11 @@ def lowering_passes(qfloat: bool = False) -> Pass:
     )
 
 
-def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> Pass:
+def _each_body(change: Callable[[tirx.Stmt], tirx.Stmt]) -> Pass:
+    return _each(lambda func: func.with_body(change(func.body)), change.__name__)
+
+
+def _each(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], name: str = "") -> Pass:
     return tirx.transform.prim_func_pass(
-        lambda func, _mod, _context: change(func), opt_level=0, name=f"snaplight.{change.__name__}"
+        lambda func, _mod, _context: change(func), opt_level=0, name=f"snaplight.{name or change.__name__}"
     )

@@ -13,11 +13,13 @@ from snaplight.analysis.expressions import (
     find,
     index,
     is_constant,
+    load,
     loads,
     rewrite,
     substitute,
     variables,
 )
+from snaplight.hexagon.allocation import flat_sequences
 from snaplight.targets import HVX_BYTES
 
 _HVX_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
@@ -48,6 +50,19 @@ def _split(loop: tirx.For) -> tirx.Stmt:
         return tirx.For(own, loop.min, tirx.const(count, lane.ty), loop.kind, body)
 
     return tirx.IfThenElse(left >= lanes, vector(lanes), tirx.IfThenElse(left > 0, vector(tail.value), None))
+
+
+def keep_scalar_elements(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Works around TVM, whose `StorageRewrite` can give a buffer a type such as `float32x15`, which it cannot
+    then address. One scalar read prevents that, and `RemoveNoOp` later drops it.
+    """
+
+    def after_a_read(store: tirx.BufferStore) -> tirx.Stmt:
+        if _lanes(store.value).bit_count() == 1:
+            return store
+        return tirx.SeqStmt([tirx.Evaluate(load(store.buffer, [0])), store])
+
+    return func.with_body(flat_sequences(rewrite(func.body, tirx.BufferStore, after_a_read)))
 
 
 def mask_odd_vectors(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -98,6 +98,21 @@ def test_a_conv_of_one_input_channel(size):
     net.check(integers((1, 1, 9, 8), "uint8"), lambda x: [net.conv(x, 7, size, dtype="uint8")])
 
 
+def test_the_padding_between_a_batchs_images_is_not_stored():
+    """It makes each image as long as two blocks of the output, which then seems to lie as the lanes do."""
+    net, window = Net(), Window([7, 1], [1, 1], [5, 0, 1, 0], [1, 1])
+
+    def layers(x):
+        w, zeros = net.weights((8, 6, 7, 1), 8, "int8")
+        sums = (
+            net.emit(quantized.conv, x[0], w, 17, zeros, window),
+            reference.conv(x[1], w, 17, zeros, window),
+        )
+        return [net.rescale(sums, "uint8", 1)]
+
+    net.check(integers((2, 6, 5, 8), "uint8"), layers)
+
+
 def test_a_blocked_tensor_also_serves_readers_that_want_it_plain():
     net = Net()
 

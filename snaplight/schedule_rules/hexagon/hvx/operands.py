@@ -143,7 +143,8 @@ class Operands:
             (one for one in self.rows if is_bytes and (one.extent, to.stride(one)) == (WORD_BYTES, 1)), None
         )
         unit = WORD_BYTES if quad else 1
-        if to.follows(self.planes.strides, unit):
+        has_gaps = self.planes.pixels > volume(self.lanes)  # whose lanes would land on other results
+        if to.follows(self.planes.strides, unit) and not has_gaps:
             return to, quad, []
         rows = [axis for axis in self.rows if axis is not quad]
         length = (math.ceil(self.planes.vectors * unit / WORD_BYTES) + 1) * VECTOR_BYTES  # with room to spill

@@ -1,0 +1,36 @@
+"""Each lowering pass that covers a fault of TVM's gives the right result, and TVM still needs it."""
+
+import numpy as np
+import pytest
+from tvm import relax, te, tirx, topi
+
+import snaplight as sl
+from snaplight.hexagon import pipeline
+from tests.hexagon.support import run
+from tests.support import assert_close, prim_func, random, relax_module
+
+
+def test_a_reversed_index_keeps_its_offset(monkeypatch):
+    x, array = te.placeholder((4, 16)), random((4, 16))
+    func = prim_func(x, te.compute((500,), lambda i: x[(499 - i) // 48 % 4, (499 - i) % 16]))
+    expected = np.tile(array, (3, 3)).ravel()[499::-1]
+    assert np.array_equal(run(func, array).output, expected)
+    monkeypatch.setattr(pipeline, "hide_divisions", lambda body: body)
+    assert not np.array_equal(run(func, array).output, expected)
+
+
+def test_a_temporary_of_one_odd_vector(monkeypatch):
+    array = random((3, 5, 1))
+    func = relax_module(lambda x: x + relax.op.mean(x, 2, keepdims=True), x=array.shape)
+    assert_close(run(func, array).output, 2 * array)
+    monkeypatch.setattr(pipeline, "keep_scalar_elements", lambda func: func)
+    with pytest.raises(sl.ModelError, match="float32x15"):
+        run(func, array)
+
+
+def test_a_chain_of_tanh_grows_linearly():
+    x, array = te.placeholder((9,)), random((9,))
+    y, expected = x, array
+    for _ in range(30):
+        y, expected = topi.tanh(y * tirx.const(1.25)), np.tanh(expected * np.float32(1.25))
+    assert_close(run(prim_func(x, y), array).output, expected)
