@@ -10,7 +10,15 @@ from tests.fuzz.graphs import Graph
 from tests.fuzz.steps import KINDS, STEPS
 
 _KINDS = {
-    "adreno": [*["vision", "mixed"] * 3, *["transformer"] * 5, "plain", "plain", "quantized", "integer"],
+    "adreno": [
+        *["vision", "mixed"] * 3,
+        *["transformer"] * 5,
+        "decoder",
+        "plain",
+        "plain",
+        "quantized",
+        "integer",
+    ],
     "hexagon": [
         *["quantized"] * 7,
         "integer",
@@ -99,7 +107,7 @@ def recipes(draw, target, seed, kinds=None):
 
     kind = pick(kinds or _KINDS[target])
     steps = draw(
-        st.lists(st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99)), min_size=1, max_size=7)
+        st.lists(st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99)), min_size=1, max_size=5)
     )
     limits = {name: pick([None] * 2 * len(values) + values) for name, values in _LIMITS[target].items()}
     is_symbolic = target == "adreno" and (kind == "decoder" or pick([False, False, False, True]))

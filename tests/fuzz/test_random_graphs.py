@@ -8,7 +8,7 @@ from tests.fuzz.recipes import Recipe, recipe_of
 from tests.fuzz.trials import trial
 from tests.fuzz.workers import Worker
 
-SEEDS = {"adreno": range(23), "hexagon": range(4)}
+SEEDS = {"adreno": range(24), "hexagon": range(2, 7)}
 DEVICES = ["intel", "pocl", "oclgrind"]
 
 

@@ -2,12 +2,27 @@
 
 import numpy as np
 import pytest
-from tvm import relax, te, tirx, topi
+import tvm
+from tvm import te, tirx, topi
 
 import snaplight as sl
 from snaplight.hexagon import pipeline
 from tests.hexagon.support import run
-from tests.support import assert_close, prim_func, random, relax_module
+from tests.support import assert_close, prim_func, random
+
+ODD_TEMPORARY = """
+@T.prim_func(s_tir=True)
+def main(a: T.Buffer((15,), "float32"), out: T.Buffer((15,), "float32")):
+    twice = T.sblock_alloc_buffer((15,))
+    for i in T.vectorized(15):
+        with T.sblock("twice"):
+            x = T.axis.spatial(15, i)
+            twice[x] = a[x] + a[x]
+    for i in T.vectorized(15):
+        with T.sblock("thrice"):
+            x = T.axis.spatial(15, i)
+            out[x] = twice[x] + a[x]
+"""
 
 
 def test_a_reversed_index_keeps_its_offset(monkeypatch):
@@ -20,9 +35,8 @@ def test_a_reversed_index_keeps_its_offset(monkeypatch):
 
 
 def test_a_temporary_of_one_odd_vector(monkeypatch):
-    array = random((3, 5, 1))
-    func = relax_module(lambda x: x + relax.op.mean(x, 2, keepdims=True), x=array.shape)
-    assert_close(run(func, array).output, 2 * array)
+    func, array = tvm.script.from_source(ODD_TEMPORARY), random((15,))
+    assert_close(run(func, array).output, 3 * array)
     monkeypatch.setattr(pipeline, "keep_scalar_elements", lambda func: func)
     with pytest.raises(sl.ModelError, match="float32x15"):
         run(func, array)
