@@ -7,9 +7,10 @@ from collections.abc import Callable
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
 
-from snaplight.analysis.flattening import hide_divisions, show_divisions
+from snaplight.analysis.flattening import show_divisions
 from snaplight.hexagon.allocation import align_params, lower_allocations
 from snaplight.hexagon.library_calls import call_library_maths, keep_vector_copies
+from snaplight.hexagon.offsets import hide_offset_divisions
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.stores import order_stores
@@ -33,7 +34,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             block.InjectSoftwarePipeline(),
             block.LowerOpaqueBlock(),
             loop.ConvertSSA(),  # the pipeline's last turn repeats its body, buffers and all
-            _each_body(hide_divisions),
+            _each_body(hide_offset_divisions),
             loop.FlattenBuffer(),
             _each_body(show_divisions),
             loop.BF16ComputeLegalize(),

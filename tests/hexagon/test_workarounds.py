@@ -2,27 +2,13 @@
 
 import numpy as np
 import pytest
-import tvm
 from tvm import te, tirx, topi
 
 import snaplight as sl
 from snaplight.hexagon import pipeline
-from tests.hexagon.support import run
+from tests.graph.nets import Net
+from tests.hexagon.support import integers, run
 from tests.support import assert_close, prim_func, random
-
-ODD_TEMPORARY = """
-@T.prim_func(s_tir=True)
-def main(a: T.Buffer((15,), "float32"), out: T.Buffer((15,), "float32")):
-    twice = T.sblock_alloc_buffer((15,))
-    for i in T.vectorized(15):
-        with T.sblock("twice"):
-            x = T.axis.spatial(15, i)
-            twice[x] = a[x] + a[x]
-    for i in T.vectorized(15):
-        with T.sblock("thrice"):
-            x = T.axis.spatial(15, i)
-            out[x] = twice[x] + a[x]
-"""
 
 
 def test_a_reversed_index_keeps_its_offset(monkeypatch):
@@ -30,15 +16,22 @@ def test_a_reversed_index_keeps_its_offset(monkeypatch):
     func = prim_func(x, te.compute((500,), lambda i: x[(499 - i) // 48 % 4, (499 - i) % 16]))
     expected = np.tile(array, (3, 3)).ravel()[499::-1]
     assert np.array_equal(run(func, array).output, expected)
-    monkeypatch.setattr(pipeline, "hide_divisions", lambda body: body)
+    monkeypatch.setattr(pipeline, "hide_offset_divisions", lambda body: body)
     assert not np.array_equal(run(func, array).output, expected)
 
 
+def test_a_remainder_keeps_its_offset():
+    x, array = te.placeholder((8,)), random((8,))
+    func = prim_func(x, te.compute((8,), lambda i: x[((i + 1) % 8 + 1) % 8]))
+    assert_close(run(func, array).output, np.roll(array, -2))
+
+
 def test_a_temporary_of_one_odd_vector(monkeypatch):
-    func, array = tvm.script.from_source(ODD_TEMPORARY), random((15,))
-    assert_close(run(func, array).output, 3 * array)
+    net, array = Net(), integers((10, 1, 1, 1), "int8")
+    func = net.model(net.ConvInteger(net.given(array), np.full((1, 1, 1, 1), 2, "int8"), np.int8(127)))
+    assert_close(run(func, array).output, 2 * (array.astype("int32") - 127))
     monkeypatch.setattr(pipeline, "keep_scalar_elements", lambda func: func)
-    with pytest.raises(sl.ModelError, match="float32x15"):
+    with pytest.raises(sl.ModelError, match="int32x10"):
         run(func, array)
 
 
