@@ -12,7 +12,7 @@ LAYERS = """
     __main__
     cli
     __init__
-    tuning
+    tuning onnx_backend
     model
     saved
     graph

@@ -24,7 +24,7 @@ def check_extents(node: Node) -> None:
     elif node.op == "GridSample":
         _require_equal([shape_of(one)[0] for one in node.inputs])
     elif node.op == "Einsum":
-        extents = defaultdict(list)
+        extents: dict[object, list[Any]] = defaultdict(list)
         terms = node.text("equation", "").replace(" ", "").partition("->")[0].split(",")
         for term, value in zip(terms, node.inputs, strict=True):
             (head, _, tail), shape = term.partition("..."), shape_of(value)

@@ -8,6 +8,7 @@ from snaplight.graph.onnx_import.movements import MOVEMENTS
 from snaplight.graph.onnx_import.node import CONTRIB, TVM_CONVERTERS, Converter, Node
 from snaplight.graph.onnx_import.norms import NORMS
 from snaplight.graph.onnx_import.operators import CONVERTERS
+from snaplight.graph.onnx_import.patches import PATCHES
 from snaplight.graph.onnx_import.pointwise import POINTWISE
 from snaplight.graph.onnx_import.recurrent import RECURRENT
 from snaplight.graph.onnx_import.reductions import REDUCTIONS
@@ -27,6 +28,7 @@ ALL_CONVERTERS: dict[str, Converter] = {
     **MOVEMENTS,
     **NORMS,
     **FOURIER,
+    **PATCHES,
     **POINTWISE,
     **RECURRENT,
     **REDUCTIONS,

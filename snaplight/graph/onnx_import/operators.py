@@ -1,4 +1,4 @@
-"""Converters that replace TVM's, where those are missing, give wrong numbers or hide the operator.
+"""Converters for convs, pools, products and softmax, where TVM's give wrong numbers or hide the operator.
 
 Some of TVM's converters emit finished TIR, which no layout or fusion pass can see into.
 """
