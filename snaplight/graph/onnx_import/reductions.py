@@ -11,10 +11,8 @@ from tvm.relax import op
 from snaplight.graph.onnx_import.folding import tensor_of
 from snaplight.graph.onnx_import.movements import cut
 from snaplight.graph.onnx_import.node import Converter, Node, checked_axis, dtype_of, shape_of
-from snaplight.graph.onnx_import.sizes import is_fixed
 
 PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
-LONGEST_DIRECT_TOTAL = 1024  # Up to this length, each element of a running total sums for itself.
 
 Reduce = Callable[[Callable[..., relax.Expr], relax.Expr], relax.Expr]
 
@@ -67,23 +65,28 @@ def _reduction(node: Node) -> relax.Expr:
     return FORMULAS[node.op](reduce, x)
 
 
-def _running_total(node: Node) -> relax.Expr:
+def _running_sum(node: Node) -> relax.Expr:
     x, [axis] = node.input(0), node.values(1)
-    shape, axis = shape_of(x), checked_axis(axis, len(shape_of(x)))
-    if node.op == "CumSum" and is_fixed(shape) and shape[axis] > LONGEST_DIRECT_TOTAL:
-        return node.convert_with_tvm()
-    reduce, neutral = (te.sum, 0) if node.op == "CumSum" else (PRODUCT, 1)
+    axis = checked_axis(axis, len(shape_of(x)))
+
+    def ordered(y: relax.Expr) -> relax.Expr:
+        return cut(node, y, axis, shape_of(x)[axis] - 1, -1, -1) if node.attrs.get("reverse") else y
+
+    return ordered(op.cumsum(ordered(x), axis, exclusive=bool(node.attrs.get("exclusive"))))
+
+
+def _running_product(node: Node) -> relax.Expr:
+    x, [axis] = node.input(0), node.values(1)
+    axis = checked_axis(axis, len(shape_of(x)))
 
     def element(at: tuple[Any, ...], x: Any) -> Any:
         other = te.reduce_axis((0, x.shape[axis]))
         distance = other.var - at[axis] if node.attrs.get("reverse") else at[axis] - other.var
         counts = distance >= int(bool(node.attrs.get("exclusive")))
-        return reduce(
-            tirx.if_then_else(counts, x(*at[:axis], other, *at[axis + 1 :]), tirx.const(neutral, x.dtype)),
-            other,
-        )
+        term = tirx.if_then_else(counts, x(*at[:axis], other, *at[axis + 1 :]), tirx.const(1, x.dtype))
+        return PRODUCT(term, other)
 
-    return node.compute("running_total", shape, element, x)
+    return node.compute("running_product", shape_of(x), element, x)
 
 
 def _place_of_extreme(node: Node) -> relax.Expr:
@@ -98,5 +101,6 @@ def _place_of_extreme(node: Node) -> relax.Expr:
 REDUCTIONS: dict[str, Converter] = {
     **dict.fromkeys(FORMULAS, _reduction),
     **dict.fromkeys(("ArgMax", "ArgMin"), _place_of_extreme),
-    **dict.fromkeys(("CumProd", "CumSum"), _running_total),
+    "CumProd": _running_product,
+    "CumSum": _running_sum,
 }
