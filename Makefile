@@ -5,25 +5,29 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no-install-recommends
 
+POCL := /etc/OpenCL/vendors/pocl.icd
 # Intel's runtime, which the `cpu` extra installs, exists only for x86-64.
-DRIVER := $(if $(filter x86_64 Darwin,$(shell uname -sm)),,/etc/OpenCL/vendors/pocl.icd)
+DRIVER := $(if $(filter x86_64 Darwin,$(shell uname -sm)),,$(POCL))
 COST_MODEL := /usr/bin/clang-22 /usr/bin/gcc /usr/include/CL/cl_layer.h
 EMULATOR := /usr/bin/qemu-hexagon
 ADB_PEER := .venv/adb /usr/bin/ss
 
-.PHONY: demo test test-models fuzz lint bench
+.PHONY: demo test test-models fuzz onnx-suite lint bench
 
 demo: .venv/installed-all | $(DRIVER)
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed-dev | $(ADB_PEER) $(DRIVER) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
+test: .venv/installed-dev | $(ADB_PEER) $(POCL) $(COST_MODEL) $(EMULATOR) /usr/bin/oclgrind
 	$(BIN)/pytest -n 2
 
 test-models: .venv/installed-dev | $(DRIVER)
 	$(BIN)/pytest -m whole_models
 
-fuzz: .venv/installed-dev | $(DRIVER) $(EMULATOR) /usr/bin/oclgrind
+fuzz: .venv/installed-dev | $(POCL) $(EMULATOR) /usr/bin/oclgrind
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+onnx-suite: .venv/installed-dev | $(DRIVER)
+	$(BIN)/python -m tests.onnx_suite $(OPERATORS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -57,5 +61,5 @@ $(EMULATOR):
 /usr/include/CL/cl_layer.h:
 	$(APT_INSTALL) opencl-c-headers
 
-/etc/OpenCL/vendors/pocl.icd:
+$(POCL):
 	$(APT_INSTALL) pocl-opencl-icd
