@@ -65,6 +65,7 @@ class Recipe:
     bounds: dict = field(default_factory=dict)
     plans: int = 0  # the seed of the choice of plans, or 0 for the default ones
     winograd: int = 0  # the side of the tiles of every conv that can have them
+    stock_fusion: bool = False  # the rules get TVM's own fused functions, as under plain dlight
     shown: float = 0  # the share of inner results that are outputs too
 
     @property
@@ -83,7 +84,7 @@ class Recipe:
         for name in self.limits:
             yield replace(self, limits={key: value for key, value in self.limits.items() if key != name})
         plain = Recipe(self.seed, self.chip, self.kind, self.steps)
-        for name in ("bounds", "plans", "precision", "winograd", "shown"):
+        for name in ("bounds", "plans", "precision", "winograd", "stock_fusion", "shown"):
             yield replace(self, **{name: getattr(plain, name)})
         yield from (replace(self, largest=one) for one in _LARGEST if one < self.largest)
 
@@ -112,6 +113,9 @@ def recipes(draw, target, seed, kinds=None):
     limits = {name: pick([None] * 2 * len(values) + values) for name, values in _LIMITS[target].items()}
     is_symbolic = target == "adreno" and (kind == "decoder" or pick([False, False, False, True]))
     bounds = {"n": pick([3, 8, 13, 32, 70]), "m": pick([None, None, 5, 40])} if is_symbolic else {}
+    stock_fusion = target == "adreno" and kind != "decoder" and pick([False] * 5 + [True])
+    if stock_fusion:
+        limits["max_function_args"] = None  # which TVM's fusion does not heed
     return Recipe(
         seed,
         f"{target}-{pick(_CHIPS[target])}",
@@ -123,6 +127,7 @@ def recipes(draw, target, seed, kinds=None):
         bounds={name: bound for name, bound in bounds.items() if bound},
         plans=pick([0, 0, 1, 2, 3]),
         winograd=pick([0, 0, 0, 2, 4]) if (target, kind) == ("adreno", "vision") else 0,
+        stock_fusion=stock_fusion,
         shown=pick([0, 0, 0.3, 1]),
     )
 

@@ -8,9 +8,11 @@ import traceback
 from unittest import mock
 
 import numpy as np
+from tvm import relax
+from tvm.ir.transform import Sequential
 
 import snaplight as sl
-from snaplight.graph import winograd
+from snaplight.graph import pipeline, winograd
 from snaplight.runtime.devices import find_device
 from snaplight.runtime.opencl import OpenCLRunner
 from snaplight.runtime.plan import Image
@@ -32,7 +34,7 @@ def trial(recipe, devices=(None,)):
     graph, outputs = recipe.graph()
     hit = {f"step {name}" for name, _ in recipe.steps}
     try:
-        with random_plans(recipe.plans), forced_winograd(recipe.winograd):
+        with random_plans(recipe.plans), forced_winograd(recipe.winograd), fusion(recipe.stock_fusion):
             model = compiled(recipe, graph, outputs)
         hit |= {f"rule {one.rule}" for one in model.kernels} | {
             f"scope {one.storage}" for one in model.kernels
@@ -86,6 +88,14 @@ def forced_winograd(side):
     return mock.patch.multiple(
         winograd, LEAST_SAVING_MICROSECONDS=-1e12, POINTS={side: winograd.POINTS[side]}
     )
+
+
+def fusion(is_stock):
+    def fuse(mod, *_):
+        steps = "AnnotateTIROpPattern", "FoldConstant", "FuseOps", "FuseTIR"
+        return Sequential([getattr(relax.transform, step)() for step in steps])(mod)
+
+    return mock.patch.object(pipeline, "form_kernels", fuse) if is_stock else contextlib.nullcontext()
 
 
 def noise_of(recipe):

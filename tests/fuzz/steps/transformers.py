@@ -77,9 +77,24 @@ def matmul(g):
     return y if g.is_quantized else g.Mul(y, g.sizes[0].get(depth, depth) ** -0.5)
 
 
+def _wide_tokens(g):
+    """And a number of features, mostly so that the weights are too many to be expanded at compile time."""
+    x = _tokens(g)
+    if g.chance(0.4):
+        x = _projected(g, x, g.choice(32, 64, 96, 128, 72))
+    return x, g.extent() + g.choice(0, 1, 1, 1) * g.choice(1, 4) * -(-256 // x.fixed(-1)) * 4
+
+
 def packed_matmul(g):
-    x, features, bits = _tokens(g), g.extent(), g.choice(4, 4, 4, 8)
-    block, depth = g.choice(16, 32, 32, 64, 128), x.fixed(-1)
+    x, features = _wide_tokens(g)
+    if g.chance(0.75):
+        return _packed(g, x, features, g.choice(4, 4, 4, 8), g.choice(16, 32, 32, 64, 128))
+    gate, up = (_packed(g, x, features, 4, 32) for _ in range(2))
+    return g.Mul(gate, up)
+
+
+def _packed(g, x, features, bits, block):
+    depth = x.fixed(-1)
     blocks = -(-depth // block)
     data = g.rng.integers(0, 256, (features, blocks, block * bits // 8), "uint8")
     scales = g.rng.uniform(0.5, 1.5, features * blocks) * 3 / 2**bits / depth**0.5
@@ -92,7 +107,7 @@ def packed_matmul(g):
 
 def dequantized_matmul(g):
     """Only the weights are quantised: for each column, or in blocks down the columns."""
-    x, features, dtype = _tokens(g), g.extent(), g.choice("int8", "uint8")
+    (x, features), dtype = _wide_tokens(g), g.choice("int8", "uint8")
     depth, block = x.fixed(-1), g.choice(0, 4, 16, 32)
     shape = (-(-depth // block), features) if block else (features,)
     data = g.rng.integers(0, 256, (depth, features)).astype(dtype)
@@ -134,7 +149,13 @@ def skip_norm(g):
 def embedding(g):
     rows, (*shape, features) = g.extent(), g.new_shape(g.between(2, 3))
     require(isinstance(features, int))
-    return g.Gather(g.weights([rows, features]), g.input(shape, g.choice("int64", "int32"), below=rows))
+    places = g.input(shape, g.choice("int64", "int32"), below=rows)
+    if g.chance(0.6):
+        return g.Gather(g.weights([rows, features]), places)
+    bits, block, blocks = g.choice(4, 8), g.choice(16, 32), g.between(1, 4)
+    data = g.rng.integers(0, 256, (rows + 32, blocks * block * bits // 8), "uint8")
+    scales = g.rng.uniform(0.5, 1.5, (len(data), blocks)) * 3 / 2**bits
+    return g.GatherBlockQuantized(data, places, scales, bits=bits, block_size=block, domain=CONTRIB)
 
 
 def _positions(g, x, extent):
