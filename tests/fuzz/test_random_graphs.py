@@ -13,7 +13,7 @@ DEVICES = ["intel", "pocl", "oclgrind"]
 
 
 def assert_right(outcome, recipe):
-    assert not outcome.is_failure, f"{outcome.cause}\n{recipe}\n{outcome.details}"
+    assert outcome.verdict in ("passed", "vague"), f"{outcome.cause}\n{recipe}\n{outcome.details}"
 
 
 @pytest.mark.parametrize(("target", "seed"), [(name, seed) for name, own in SEEDS.items() for seed in own])
@@ -28,6 +28,4 @@ def test_three_implementations_agree_and_oclgrind_is_silent():
             drawn = recipe_of("adreno", seed, [kind])
             recipe = replace(drawn, steps=drawn.steps[:2], largest=9, precision=Recipe.precision)
             assert_right(outcome := worker.trial(recipe), recipe)
-            assert outcome.verdict == "refused" or sum(
-                one.startswith("device ") for one in outcome.hit
-            ) == len(DEVICES)
+            assert sum(one.startswith("device ") for one in outcome.hit) == len(DEVICES)
