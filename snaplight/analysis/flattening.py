@@ -20,10 +20,9 @@ def hide_divisions(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def hide_extents(body: tirx.Stmt) -> tirx.Stmt:
-    """`fuse` uses the same simplifier, and fails on extents such as `(n + 2) // 6 - 2`."""
-    extents = {
-        StructuralKey(loop.extent) for loop in find(body, tirx.For) if find(loop.extent, tirx.FloorDiv)
-    }
+    """`fuse` uses the same simplifier, and fails on extents such as `2 * n + 1`."""
+    lengths = (loop.extent for loop in find(body, tirx.For))
+    extents = {StructuralKey(one) for one in lengths if not isinstance(one, tirx.IntImm | ir.Var)}
 
     def hide(node: tirx.For | tirx.IterVar) -> tirx.For | tirx.IterVar:
         if isinstance(node, tirx.IterVar):
