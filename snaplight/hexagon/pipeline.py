@@ -9,8 +9,8 @@ from tvm.ir.transform import Pass, Sequential
 
 from snaplight.analysis.flattening import show_divisions
 from snaplight.hexagon.allocation import align_params, lower_allocations
+from snaplight.hexagon.divisions import hide_offset_divisions, hide_row_positions, keep_gathers_scalar
 from snaplight.hexagon.library_calls import call_library_maths, keep_vector_copies
-from snaplight.hexagon.offsets import hide_offset_divisions
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.stores import order_stores
@@ -30,6 +30,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             block.ConvertBlocksToOpaque(),
             block.CompactBufferAllocation(),
             block.LowerMatchBuffer(),
+            _each_body(hide_row_positions),
             block.StmtSimplify(),
             block.InjectSoftwarePipeline(),
             block.LowerOpaqueBlock(),
@@ -37,11 +38,13 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             _each_body(hide_offset_divisions),
             loop.FlattenBuffer(),
             _each_body(show_divisions),
+            loop.StmtSimplify(),
             loop.BF16ComputeLegalize(),
             loop.NarrowDataType(32),
             block.LoopPartition(),
             _each(split_tails),
             _each(lower_pointers),
+            _each_body(keep_gathers_scalar),
             loop.VectorizeLoop(),
             *([_each(use_qfloat)] if qfloat else []),
             block.InjectDoubleBuffer(),

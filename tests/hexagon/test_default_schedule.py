@@ -31,7 +31,7 @@ def test_whole_vectors_are_aligned_and_spread_over_the_threads(version):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32"])
-@pytest.mark.parametrize("shape", [(37, 301), (3, 43, 11), (4099,), (5, 3)])
+@pytest.mark.parametrize("shape", [(37, 301), (3, 43, 11), (2, 5, 4, 4), (4099,), (5, 3)])
 def test_odd_sizes_stay_vectorised(shape, dtype):
     a, b = integers(shape, dtype), integers(shape, dtype, 1)
     ran = run(maximum(shape, dtype), a, b)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tvm import te, tirx, topi
+from tvm import s_tir, te, tirx, topi
 
 import snaplight as sl
 from snaplight.hexagon import pipeline
@@ -24,6 +24,15 @@ def test_a_remainder_keeps_its_offset():
     x, array = te.placeholder((8,)), random((8,))
     func = prim_func(x, te.compute((8,), lambda i: x[((i + 1) % 8 + 1) % 8]))
     assert_close(run(func, array).output, np.roll(array, -2))
+
+
+def test_a_vector_loop_that_gathers_stays_scalar():
+    x, array = te.placeholder((2, 5, 16), "int8"), integers((2, 5, 16), "int8")
+    sch = s_tir.Schedule(prim_func(x, te.compute((128,), lambda i: x[i // 80, i % 5, i % 16])))
+    sch.vectorize(*sch.get_loops("compute"))
+    ran, places = run(sch.mod["main"], array), np.arange(128)
+    assert_close(ran.output, array[places // 80, places % 5, places % 16])
+    assert "vmem" not in ran.assembly
 
 
 def test_a_temporary_of_one_odd_vector(monkeypatch):
