@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 from tvm import relax
+from tvm.error import InternalError
 from tvm.ir.transform import Sequential
 
 import snaplight as sl
@@ -93,7 +94,10 @@ def forced_winograd(side):
 def fusion(is_stock):
     def fuse(mod, *_):
         steps = "AnnotateTIROpPattern", "FoldConstant", "FuseOps", "FuseTIR"
-        return Sequential([getattr(relax.transform, step)() for step in steps])(mod)
+        try:
+            return Sequential([getattr(relax.transform, step)() for step in steps])(mod)
+        except InternalError as error:
+            raise sl.ModelError("TVM's own fusion failed, so the rules were not reached") from error
 
     return mock.patch.object(pipeline, "form_kernels", fuse) if is_stock else contextlib.nullcontext()
 
