@@ -38,7 +38,6 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             _each_body(hide_offset_divisions),
             loop.FlattenBuffer(),
             _each_body(show_divisions),
-            loop.StmtSimplify(),
             loop.BF16ComputeLegalize(),
             loop.NarrowDataType(32),
             block.LoopPartition(),
