@@ -9,7 +9,7 @@ from snaplight import targets
 from snaplight.runtime.adb.client import is_adb
 from snaplight.runtime.devices import Device
 from snaplight.runtime.rpc.connecting import is_rpc
-from snaplight.runtime.runners import device_of
+from snaplight.runtime.runners import check_spec, device_of
 
 if TYPE_CHECKING:
     from tvm.target import Target
@@ -32,6 +32,7 @@ def target_name(device: str | None) -> str:
 
 def target_for(named: str | Target | None, device: str | None) -> Target:
     """The named target as it is. Otherwise the phone's chip, with no limit above the phone's own."""
+    check_spec(device)
     if named is not None:
         return targets.target(named)
     chip = targets.target(target_name(device))

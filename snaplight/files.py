@@ -22,7 +22,7 @@ def check_writable(path: str, sources: Iterable[str | Path] = ()) -> None:
         if not path or path.endswith(("/", "/.")) or (Path(path).exists() and not place.is_file()):
             raise InputError(f"cannot write {path}: it is not a regular file")
         if place.exists():
-            for source in filter(place.samefile, sources):
+            for source in (one for one in sources if Path(one).exists() and place.samefile(one)):
                 raise InputError(f"cannot write {path}: that would overwrite {source}, which this run reads")
             place.open("r+b").close()  # a rename would ignore its permissions
         tempfile.TemporaryFile(dir=place.parent).close()

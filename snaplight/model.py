@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,9 @@ from snaplight.files import check_writable, replacing
 from snaplight.graph.compiling import Compiled, compile_source
 from snaplight.graph.exporting import check_unbounded, library_of
 from snaplight.graph.hosts import export_target
+from snaplight.graph.onnx_import import external_files
 from snaplight.graph.options import Options
-from snaplight.graph.reports import KernelReport, kernel_reasons, packet_table, plan_report, with_packets
+from snaplight.graph.reports import KernelReport, plan_report, with_packets
 from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import AnyModel, Source, source_of
 from snaplight.graph.variants import Variant, Variants
@@ -64,10 +65,25 @@ def compile(
     `progress` is called with a step's name, how much of it is done, and its total.
     """
     options = Options.of(dtype, accumulate, fuse_conversions, records)
-    files = [Path(one).absolute() for one in (model, records) if isinstance(one, str | os.PathLike)]
+    files = _Files(
+        *(Path(one).absolute() if isinstance(one, str | os.PathLike) else None for one in (model, records))
+    )
     source, target = source_of(model), target_for(target, device)
     variants = Variants(source, shapes, bounds, caches, target)
     return Model(source, target, options, variants, device, progress, files)
+
+
+@dataclass(frozen=True)
+class _Files:
+    """Those that a model was compiled from, and which an export must not replace."""
+
+    model: Path | None
+    records: Path | None
+
+    def __iter__(self) -> Iterator[Path]:
+        yield from filter(None, (self.model, self.records))
+        if self.model:
+            yield from external_files(self.model)
 
 
 class Model:
@@ -79,7 +95,7 @@ class Model:
         variants: Variants,
         device: str | None,
         progress: StepProgress | None,
-        files: Sequence[Path] = (),  # that it was compiled from, and which an export must not replace
+        files: Iterable[Path] = (),
     ) -> None:
         self.target, self.device = target, device
         self._source, self._options, self._variants, self._files = source, options, variants, files
@@ -144,13 +160,8 @@ class Model:
 
     def report(self, reasons: bool = False) -> str:
         """A table of the launches, and with `reasons`, why each has its storage and its rule."""
-        kernels, step = self.kernels, self.step_kernels
-        table = (
-            packet_table(kernels)
-            if targets.is_hexagon(self.target)
-            else plan_report(self.plan, kernels, step)
-        )
-        return f"{table}\n\n{kernel_reasons(kernels + step)}" if reasons else table
+        on_hexagon = targets.is_hexagon(self.target)
+        return plan_report(self.plan, self.kernels, self.step_kernels, on_hexagon, reasons)
 
     def export(self, path: str | os.PathLike[str], host: str | None = None) -> None:
         """Write a shared object for TVM's runtime, weights included, for the same shapes as `plan`.
@@ -158,7 +169,7 @@ class Model:
         An Adreno's `host` is "android" or "native". A path that ends in ".plan" gets the launch plan
         instead, for `snaplight.load`.
         """
-        check_writable(path := os.fspath(path), (one for one in self._files if one.exists()))
+        check_writable(path := os.fspath(path), self._files)
         target = export_target(self.target, host, path)
         if path.endswith(PLAN_SUFFIX):
             notes = plan_notes(

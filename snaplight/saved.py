@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from snaplight.errors import ModelError
-from snaplight.graph.reports import KernelReport, packet_table, plan_report, with_packets
+from snaplight.graph.reports import KernelReport, plan_report, with_packets
 from snaplight.runtime.execution import Executor, Inputs
 from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
 from snaplight.runtime.plan_file import read_plan
@@ -89,10 +89,8 @@ class SavedModel:
     def profile(self, inputs: Inputs, repeat: int = 10, device: str | None = None) -> list[float]:
         return self.executor.profile(inputs, repeat, device or self.device)
 
-    def report(self) -> str:
-        if self.hexagon:
-            return packet_table(self.kernels)
-        return plan_report(self.plan, self.kernels, self.step_kernels)
+    def report(self, reasons: bool = False) -> str:
+        return plan_report(self.plan, self.kernels, self.step_kernels, self.hexagon is not None, reasons)
 
 
 def _reports(plan: LaunchPlan, notes: Sequence[Mapping[str, Any]] | None) -> tuple[KernelReport, ...]:

@@ -13,6 +13,9 @@ from snaplight.cli import main
 from snaplight.records import read_records
 from snaplight.runtime.opencl import OpenCLRunner
 from snaplight.tuning.measurers import Identity
+from tests.graph.nets import reference
+from tests.graph.onnx_texts import parse, random_feeds, weight
+from tests.graph.test_onnx_symbolic import DECODER
 from tests.support import assert_close, conv2d, prim_func, random, relax_module, run
 
 N, M = (tirx.Var(name, "int64") for name in "nm")
@@ -59,6 +62,36 @@ def test_one_plan_serves_every_size(model, device):
 def test_an_input_that_does_not_suit_is_refused_by_name(model, x, cause):
     with pytest.raises(sl.InputError, match=cause):
         model.run({"x": random(x), "y": random((2, 8))})
+
+
+def test_a_past_that_is_no_cache_may_be_empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network := parse(DECODER, 18, table=weight(12, 4), zeros=[0]), "net.onnx")
+    model = sl.compile(network, bounds={"new": 3, "old": 9})
+    model.export("net.plan")
+    for old in (0, 2, 0):
+        feeds = random_feeds(network, {"new": 2, "old": old})
+        for outputs in (run(model, *feeds.values(), device="oclgrind"), sl.load("net.plan").run(feeds)):
+            for ours, theirs in zip(outputs, reference(network, feeds), strict=True):
+                assert_close(ours, theirs)
+    with pytest.raises(sl.InputError, match="'new' must be a whole number of at least 1"):
+        model.run(random_feeds(network, {"new": 0, "old": 2}))
+    assert main(["run", "net.onnx", "--bound=new=3", "--bound=old=9", "--shape=keys=1,0,4", "--check"]) == 0
+
+
+def test_a_missing_input_is_named_before_its_shape_is_needed():
+    with pytest.raises(sl.InputError, match="missing input 'y'"):
+        sl.compile(joined()).run({"x": random((2, 8))})
+
+
+def test_a_device_is_named_by_text(model):
+    for call in (
+        lambda: sl.compile(joined(), device=0),
+        lambda: model.run({}, 1),
+        lambda: model.profile({}, 1, 1),
+    ):
+        with pytest.raises(sl.InputError, match="device must be text"):
+            call()
 
 
 def test_inputs_must_agree():

@@ -1,7 +1,10 @@
 """Inputs that stay on the device, and grow with each run."""
 
+import contextlib
 import json
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from tvm.relax import op
 
 import snaplight as sl
 from snaplight.cli import main
+from snaplight.runtime.devices import find_device
 from snaplight.runtime.opencl import OpenCLRunner
 from tests.support import assert_close, prim_func, random, relax_module
 
@@ -41,6 +45,17 @@ def decode(run, *stops):
     for start, stop in zip((0, *stops), stops, strict=False):
         (y,) = run(X[start:stop])
         assert_close(y, expected(start, stop), 1e-4)
+
+
+def check_decoding(model, disconnect):
+    """On a remote device, whose connection `disconnect` ends."""
+    decode(lambda x: model.run({"x": x}), 3, 4, 9, 10)
+    assert len(model.profile({"x": X[:1]}, 1)) == len(model.step_kernels)
+    disconnect()
+    with pytest.raises(sl.DeviceError, match="caches were lost"):
+        model.run({"x": X[10:]})
+    model.reset()
+    decode(lambda x: model.run({"x": x}), 1, 3)
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +94,25 @@ def test_a_refused_run_changes_nothing(model):
     assert model.cached == 0
 
 
+def test_any_name_of_the_device_finds_the_caches(model):
+    names = iter([None, find_device().id, find_device().id.upper()])
+    decode(lambda x: model.run({"x": x}, next(names)), 2, 3, 5)
+
+
+def test_threads_cannot_start_the_caches_on_two_devices(model, monkeypatch):
+    real, both_running = OpenCLRunner.run, threading.Barrier(2)
+
+    def run(runner, inputs):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_running.wait(0.5)
+        return real(runner, inputs)
+
+    monkeypatch.setattr(OpenCLRunner, "run", run)
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(model.run, {"x": X[:1]}, device) for device in (None, "oclgrind")]
+    assert {type(one.exception()) for one in runs} == {type(None), sl.InputError}
+
+
 def test_one_position_has_launches_of_its_own_and_the_same_weights(model):
     plan = model.plan
     assert [port.name for port in plan.inputs + plan.outputs] == ["x", "output1"]
@@ -93,10 +127,12 @@ def test_a_saved_plan_has_the_caches_and_each_weight_once(model, tmp_path, capsy
         assert sum(one.file_size for one in archive.infolist()[1:]) == KEYS.nbytes + VALUES.nbytes
     saved = sl.load(path)
     decode(lambda x: saved.run({"x": x}), 2, 3)
-    assert (saved.cached, saved.report()) == (3, model.report())
+    assert (saved.cached, saved.report(reasons=True)) == (3, model.report(reasons=True))
     assert main(["run", str(path), "--shape", "x=1,32", "--repeat", "1", "--json"]) == 0
     names = [kernel["name"] for kernel in json.loads(capsys.readouterr().out)["kernels"]]
     assert names == [kernel.name for kernel in model.step_kernels]
+    assert main(["run", str(path), "--shape", "x=rows,32"]) == 2
+    assert "--shape cannot rename" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -109,6 +145,7 @@ def test_a_saved_plan_has_the_caches_and_each_weight_once(model, tmp_path, capsy
         ({"caches": {"keys": "output1"}}, "'keys'.* cannot be a cache"),
         ({"bounds": {"new": 5}}, "give its length a bound"),
         ({"bounds": {"past": 5}}, "input 'x' has the symbolic shape"),
+        ({"bounds": {"past": 4}, "shapes": {"x": (5, 32)}}, "adds 5 positions, but the bound of 'past' is 4"),
         ({"target": "hexagon-v68"}, "on an Adreno"),
     ],
     ids=str,

@@ -219,6 +219,7 @@ def bad_files():
     Path("cut.onnx").write_bytes(Path("conv.onnx").read_bytes()[:200])
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("header.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b"("))
+    Path("latin.onnx").write_bytes(Path("conv.onnx").read_bytes().replace(b"\x01y", b"\x01\xe9"))
     Path("empty").touch()
     Path("link").symlink_to("conv.onnx")
     os.mkfifo("pipe")
@@ -249,6 +250,9 @@ def bad_files():
         ("run missing\n[/b].onnx", "cannot read missing\\n[/b].onnx"),
         ("run cut.onnx", "cut.onnx is not a complete ONNX model"),
         ("explain x.npy --json", "x.npy is not a complete ONNX model"),
+        ("run latin.onnx", "the name b'\\xe9' is not UTF-8"),
+        ("compile batched.onnx --bound batch=4 -o net.so", "a library is for fixed shapes"),
+        ("run batched.onnx --shape x=0,4,6,6", "positive integers"),
         ("run inner", "cannot read inner"),
         ("run inner/lost.onnx", "cannot read the external data of inner/lost.onnx"),
         ("run inner/above.onnx", "outside the directory"),

@@ -130,10 +130,10 @@ def _named_bound(text: str) -> tuple[str, int]:
 
 
 def _extent(text: str) -> int | str:
-    return text.strip() if text.strip()[:1].isidentifier() else _count(text)
+    return text.strip() if text.strip()[:1].isidentifier() else _count(text, least=0)
 
 
-def _count(text: str) -> int:
-    if not (text.strip().isdecimal() and 1 <= int(text) <= LARGEST_EXTENT):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {LARGEST_EXTENT}")
+def _count(text: str, least: int = 1) -> int:
+    if not (text.strip().isdecimal() and least <= int(text) <= LARGEST_EXTENT):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {LARGEST_EXTENT}")
     return int(text)

@@ -27,6 +27,6 @@ def main(args: Namespace) -> int:
         model.report(),
         estimate_note(args, model),
         "\n".join(ports),
-        kernel_reasons(model.kernels),
+        kernel_reasons(model.kernels + model.step_kernels),
     )
     return 0

@@ -21,7 +21,7 @@ from snaplight.graph.shapes import (
     with_sizes,
 )
 from snaplight.runtime.formulas import Extent, is_fixed
-from snaplight.runtime.inputs import ordered_inputs, random_array
+from snaplight.runtime.inputs import check_known, input_choices, ordered_inputs, random_array
 from snaplight.runtime.plan import LaunchPlan, Port
 from snaplight.runtime.sizing import Sizing
 
@@ -34,7 +34,7 @@ class GivenInputs:
         self._arrays = {name: read_array(path) for name, path in self.files.items()}
         shapes = by_name("--shape", args.shape, names)
         # One that names a size says what the input is like, and any other how large it is in this run.
-        self._naming = {name: shape for name, shape in shapes.items() if not is_fixed(shape)}
+        self.naming = {name: shape for name, shape in shapes.items() if not is_fixed(shape)}
         self._real = {name: shape for name, shape in shapes.items() if is_fixed(shape)}
         for name, array in self._arrays.items():
             if self._real.setdefault(name, array.shape) != array.shape:
@@ -42,7 +42,7 @@ class GivenInputs:
 
     def shapes(self, inputs: Mapping[str, tuple[Shape, str]], bounds: Bounds) -> dict[str, Shape]:
         """Every input's shape, to compile for. The arrays are checked too, before that long wait."""
-        named = named_shapes({name: shape for name, (shape, _) in inputs.items()}, self._naming, bounds)
+        named = named_shapes({name: shape for name, (shape, _) in inputs.items()}, self.naming, bounds)
         given = {name: with_sizes(named[name], shape, bounds) for name, shape in self._real.items()}
         ports = [Port(name, array.shape, inputs[name][1], 0) for name, array in self._arrays.items()]
         ordered_inputs(ports, self._arrays)
@@ -81,8 +81,7 @@ def input_files(options: Sequence[str], names: Collection[str]) -> dict[str, str
 def by_name(option: str, pairs: Iterable[tuple[str, Value]], names: Collection[str]) -> dict[str, Value]:
     values: dict[str, Value] = {}
     for name, value in pairs:
-        if name not in names:
-            raise InputError(f"the model has no input {name!r}; {_choices(names)}")
+        check_known(name, names)
         if name in values:
             raise InputError(f"{option} is given twice for {name!r}")
         values[name] = value
@@ -106,9 +105,5 @@ def _split(option: str, names: Collection[str]) -> tuple[str, str]:
     name = max(fitting, key=len, default=option.rpartition("=")[0])
     path = option[len(name) + 1 :]
     if not (name and path):
-        raise InputError(f"--input {option!r} is not NAME=FILE.npy for this model; {_choices(names)}")
+        raise InputError(f"--input {option!r} is not NAME=FILE.npy for this model; {input_choices(names)}")
     return name, path
-
-
-def _choices(names: Collection[str]) -> str:
-    return f"its inputs are {', '.join(map(repr, names))}" if names else "it has no inputs"

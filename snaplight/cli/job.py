@@ -6,15 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
-from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
-
 import snaplight as sl
 from snaplight.cli.inputs import GivenInputs, given_bounds
 from snaplight.cli.progress import Progress
 from snaplight.device_target import target_for, target_name
 from snaplight.errors import InputError
-from snaplight.graph.onnx_import import onnx_inputs, read_onnx
+from snaplight.graph.onnx_import import external_files, onnx_inputs, read_onnx
 from snaplight.graph.shapes import at_sizes
 from snaplight.runtime.plan_file import is_plan_file
 from snaplight.runtime.sizing import Sizing
@@ -34,7 +31,7 @@ class Job:
         declared, self.bounds = onnx_inputs(self.proto), given_bounds(args)
         self.given = GivenInputs(args, declared)
         self.shapes = self.given.shapes(declared, self.bounds)
-        sizes = self.given.sizes(self.shapes, Sizing(self.bounds))
+        sizes = self.given.sizes(self.shapes, Sizing.of_any_model(self.bounds))
         if self.on_hexagon:  # which is compiled for one set of sizes
             self.shapes, self.bounds = at_sizes(self.shapes, sizes), {}
 
@@ -46,12 +43,9 @@ class Job:
         """Every file that the job reads."""
         yield self._args.model
         yield from self.given.files.values()
-        if self._args.records and Path(self._args.records).exists():
+        if self._args.records:
             yield self._args.records
-        # Loading external data erased its locations from `self.proto`.
-        bare = onnx.load(self._args.model, format="protobuf", load_external_data=False)
-        for tensor in filter(uses_external_data, _get_all_tensors(bare)):
-            yield Path(self._args.model).parent / ExternalDataInfo(tensor).location
+        yield from external_files(self._args.model)
 
     def compile(self, progress: Progress) -> sl.Model:
         return sl.compile(

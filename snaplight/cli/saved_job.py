@@ -45,6 +45,10 @@ class SavedJob:
         if not given_bounds(args).items() <= model.plan.sizing.bounds.items():
             raise InputError(f"--bound cannot change {args.model}, which is already compiled")
         self.given = GivenInputs(args, [port.name for port in model.plan.inputs])
+        if any(
+            self.given.naming.get(port.name, port.declared) != port.declared for port in model.plan.inputs
+        ):
+            raise InputError(f"--shape cannot rename a size of {args.model}, which is already compiled")
         self.given.ports(model.plan)  # refuses a wrong shape
         self.on_hexagon = model.hexagon is not None
         self.output_names = [port.name for port in model.plan.outputs]

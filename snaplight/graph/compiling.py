@@ -19,13 +19,12 @@ from snaplight.analysis.expressions import (
     substitute,
 )
 from snaplight.analysis.reads import reads_of
-from snaplight.errors import InputError, ModelError, SnaplightError
+from snaplight.errors import InputError, ModelError, SnaplightError, first_line
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.formulas import formula_of
 from snaplight.graph.graphs import Graph
 from snaplight.graph.interpreting import Interpreter
 from snaplight.graph.launches import Argument, Call, PlanBuilder
-from snaplight.graph.onnx_import import first_line
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import rules_for
 from snaplight.graph.reports import KernelReport

@@ -12,14 +12,14 @@ from tvm.target import Target
 
 from snaplight.errors import InputError, ModelError
 from snaplight.graph.caches import keep_caches
+from snaplight.graph.conditions import conditions_of, extents_of, least_sizes, sizes_of
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.inspections import answer_inspections
-from snaplight.graph.interpreting import conditions_of, extents_of, sizes_of
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import to_kernels
 from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import OnnxSource, RelaxSource
-from snaplight.runtime.formulas import Extent, Formula
+from snaplight.runtime.formulas import Extent
 from snaplight.runtime.sizing import Sizing
 
 
@@ -31,6 +31,7 @@ class Graph:
     cached: Mapping[int, int]  # the position of each cache among the inputs, and among the outputs
     sizing: Sizing
     conditions: tuple[Extent, ...]
+    stepping_size: str | None  # the size that a run adds to the caches, if it may be 1
 
     @classmethod
     def of(
@@ -43,25 +44,25 @@ class Graph:
         options: Options,
     ) -> Graph:
         mod = answer_inspections(source.with_shapes(shapes, bounds))
-        inputs, sizing = list(source.inputs), Sizing(bounds)
-        main, cached = mod["main"], {}
+        inputs, main, cached = list(source.inputs), mod["main"], {}
+        least, length = least_sizes(main), None
+        added: Extent = 0
         if caches:
             outputs = source.outputs or _numbered(len(_results(main)))
             cached = {inputs.index(name): _position(output, outputs) for name, output in caches.items()}
             mod = keep_caches(mod, cached)
-            sizing = Sizing(bounds, *_growth(main, cached))
+            length, added = _growth(main, cached)
+        may_be_empty = tuple(size for size in least if least[size] == 0 and size not in (length, added))
+        sizing = Sizing(bounds, length, added, may_be_empty=may_be_empty)
+        if length and (fewest := sizing.span(added)[0]) > bounds[length]:
+            raise InputError(
+                f"each run adds {fewest} positions, but the bound of {length!r} is {bounds[length]}"
+            )
+        stepping = added if isinstance(added, str) and least.get(added, 1) <= 1 else None
         conditions = tuple(conditions_of(main))
-        return cls(to_kernels(mod, target, options), inputs, source.outputs, cached, sizing, conditions)
-
-    @property
-    def stepping_size(self) -> str | None:
-        """The size that a run adds to the caches, if it may be 1."""
-        if not isinstance(added := self.sizing.added, str):
-            return None
-        floors = (
-            one.left for one in self.conditions if isinstance(one, Formula) and one[::2] == ("<=", added)
+        return cls(
+            to_kernels(mod, target, options), inputs, source.outputs, cached, sizing, conditions, stepping
         )
-        return None if any(isinstance(least, int) and least > 1 for least in floors) else added
 
     def output_names(self, count: int) -> list[str]:
         """Of the `count` that are not caches."""

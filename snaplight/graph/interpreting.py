@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm import ir, relax, te, tirx
 
-from snaplight.analysis.expressions import find, is_call
+from snaplight.analysis.expressions import is_call
 from snaplight.errors import ModelError
 from snaplight.graph.caches import CACHE, is_packed_call
+from snaplight.graph.conditions import extents_of, sizes_of
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.launches import PlanBuilder, Tensor
 from snaplight.graph.region import array_of, tensor_dtype
@@ -20,7 +20,6 @@ from snaplight.runtime.formulas import Extent, combine
 from snaplight.runtime.replay import Progress
 
 _VIEW = "vm.builtin.reshape"  # which TVM puts around its scans
-_LOWER_BOUNDS = "tir_var_lower_bound"
 
 
 class Interpreter:
@@ -116,25 +115,3 @@ class Interpreter:
             return [formula_of(extent, self._values) for extent in shape.values]
         except NoFormula:
             return None
-
-
-def conditions_of(main: relax.Function) -> Iterator[Extent]:
-    """What it needs of its inputs' sizes. Call it before TVM's passes, which drop a cast from `m` to `n`."""
-    sizes = sizes_of(main)
-    for size, least in main.attrs.get(_LOWER_BOUNDS, {}).items():
-        if size in sizes.values():
-            yield combine("<=", int(least), str(size))
-    for cast in find(main, relax.MatchCast):
-        for wanted, real in zip(extents_of(cast.ty), extents_of(cast.value.ty), strict=False):
-            with contextlib.suppress(NoFormula):
-                if (left := formula_of(real, sizes)) != (right := formula_of(wanted, sizes)):
-                    yield combine("==", left, right)
-
-
-def sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
-    return {one: one.name for param in main.params for one in extents_of(param.ty) if isinstance(one, ir.Var)}
-
-
-def extents_of(ty: ir.Type) -> Sequence[ir.Expr]:
-    """Of a tensor's type or a shape's, if it states them."""
-    return getattr(getattr(ty, "shape", ty), "values", None) or ()

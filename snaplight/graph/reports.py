@@ -36,14 +36,22 @@ def with_packets(reports: Sequence[KernelReport], packets: Sequence[int] | None)
     return tuple(replace(one, packets=count) for one, count in zip(reports, packets, strict=True))
 
 
-def plan_report(plan: LaunchPlan, kernels: Sequence[KernelReport], step: Sequence[KernelReport]) -> str:
-    """The table of a plan for an Adreno, its bounds, and the table of its step."""
-    parts, sizing = [kernel_table(kernels)], plan.sizing
+def plan_report(
+    plan: LaunchPlan,
+    kernels: Sequence[KernelReport],
+    step: Sequence[KernelReport],
+    on_hexagon: bool,
+    reasons: bool,
+) -> str:
+    """A plan's table, its bounds, the table of its step, and with `reasons`, why each kernel is as it is."""
+    parts, sizing = [packet_table(kernels) if on_hexagon else kernel_table(kernels)], plan.sizing
     if sizing.bounds:
         limits = ", ".join(f"{size!r} up to {bound}" for size, bound in sizing.bounds.items())
         parts.append(f"One plan for {limits}. Images and estimates are for the largest sizes.")
     if plan.step:
         parts += [f"When {sizing.added!r} is 1:", kernel_table(step)]
+    if reasons:
+        parts.append(kernel_reasons([*kernels, *step]))
     return "\n\n".join(parts)
 
 

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from snaplight.errors import InputError
 from snaplight.runtime.formulas import LARGEST_EXTENT, format_shape
+from snaplight.runtime.inputs import check_known
 
 Shape = tuple[int | str, ...]
 Shapes = Mapping[str, Sequence[int | str]]
@@ -53,8 +54,7 @@ def named_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds | Non
     known: dict[int | str, int | str] = {}
     given = {name: _with_sums_marked(name, shape, bounds) for name, shape in given.items()}
     for name, shape in given.items():
-        if name not in declared:
-            raise unknown_input(name, declared)
+        check_known(name, declared)
         _bind(name, declared[name], shape, bounds, known)
     shapes = {
         name: tuple(
@@ -139,10 +139,6 @@ def _bind(
     for dim, extent in pairs:
         if dim != UNNAMED and known.setdefault(dim, extent) != extent:
             raise InputError(f"{refusal}: dimension {dim!r} is already {known[dim]!r}")
-
-
-def unknown_input(name: str, names: Collection[str]) -> InputError:
-    return InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, names))}")
 
 
 def _unfixed(name: str, dims: Shape) -> UnfixedError:

@@ -16,12 +16,12 @@ from snaplight.graph.shapes import (
     checked_bounds,
     free_dimensions,
     named_shapes,
-    unknown_input,
     with_sizes,
 )
 from snaplight.graph.sizes import BOUNDS
 from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.runtime.formulas import format_shape
+from snaplight.runtime.inputs import check_known, check_names
 from snaplight.runtime.sizing import Sizing
 from snaplight.targets import is_hexagon
 
@@ -59,8 +59,9 @@ class Variants:
 
     def taking(self, real: Mapping[str, tuple[int, ...]]) -> Variant:
         """The one for inputs of these shapes."""
-        known = [(name, self._declared.get(name, ()), shape) for name, shape in real.items()]
-        Sizing(self._limits).read(known)
+        check_names(real, self._declared)
+        known = [(name, self._declared[name], shape) for name, shape in real.items()]
+        Sizing.of_any_model(self._limits).read(known)
         given = {name: with_sizes(declared, shape, self.bounds) for name, declared, shape in known}
         return tuple(bound_shapes(self._declared, given, self.bounds).items())
 
@@ -70,8 +71,7 @@ def _checked_caches(caches: Caches | None, shapes: Mapping[str, Shape], bounds: 
         raise InputError(f"caches must be a mapping from input to output, not {type(caches).__name__}")
     caches = dict(caches or {})
     for name, output in caches.items():
-        if name not in shapes:
-            raise unknown_input(name, shapes)
+        check_known(name, shapes)
         if sum(dim in bounds for dim in shapes[name]) != 1:
             raise InputError(
                 f"cache {name!r} has the shape {format_shape(shapes[name])}: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +14,7 @@ from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.inputs import named_arrays, ordered_inputs
 from snaplight.runtime.plan import LaunchPlan
 from snaplight.runtime.replay import Progress
-from snaplight.runtime.runners import Runner, open_runner
+from snaplight.runtime.runners import Runner, check_spec, id_of, open_runner
 from snaplight.targets import Hexagon
 
 Inputs = Mapping[str, ArrayLike]
@@ -25,9 +26,12 @@ class Executor:
     def __init__(self, plan: LaunchPlan, hexagon: Hexagon | None, progress: Progress | None) -> None:
         self.plan, self.progress, self._hexagon = plan, progress, hexagon
         self.packets: Sequence[int] | None = None  # of each launch in the emulator's last run
-        self._runners: dict[str | None, Runner] = {}
+        self._ids: dict[str | None, str] = {}  # of each device, as it was named
+        self._runners: dict[str, Runner] = {}  # by id
         self._emulators: dict[str | None, Emulator] = {}
         self._loading = threading.Lock()
+        # Or two threads could each start the caches on a device of their own.
+        self._growing = threading.Lock() if plan.caches else contextlib.nullcontext()
 
     @property
     def cached(self) -> int:
@@ -38,12 +42,14 @@ class Executor:
             runner.reset()
 
     def run(self, inputs: Inputs, device: str | None, tables: Mapping[str, str] | None) -> list[np.ndarray]:
+        check_spec(device)
         arrays = self._arrays(inputs)
         memories = {port.name: port.memory for port in self.plan.inputs}
         if tables and not (self._hexagon and {*tables, *tables.values()} <= set(memories)):
             raise InputError("tables must map inputs to inputs of a model for Hexagon")
         if not self._hexagon:
-            return self._runner(device).run(arrays)
+            with self._growing:
+                return self._runner(device).run(arrays)
         for name in self.plan.tables:
             if name not in (tables or {}):
                 raise InputError(f"input {name!r} is a pointer table: name its storage with tables=")
@@ -53,6 +59,7 @@ class Executor:
         return result.outputs
 
     def profile(self, inputs: Inputs, repeat: int, device: str | None) -> list[float]:
+        check_spec(device)
         arrays = self._arrays(inputs)
         runner = self._emulator(self._hexagon, device) if self._hexagon else self._runner(device)
         return runner.profile(arrays, repeat)
@@ -69,14 +76,15 @@ class Executor:
 
     def _runner(self, device: str | None) -> Runner:
         with self._loading:
+            if device not in self._ids:
+                self._ids[device] = id_of(device)
+            wanted = self._ids[device]
             for other, runner in self._runners.items():
-                if runner.cached and other != device:
-                    raise InputError(
-                        f"the caches are on device {runner.device.id}: name it as before, or call reset()"
-                    )
-            if device not in self._runners:
-                self._runners[device] = open_runner(self.plan, device, progress=self.progress)
-            return self._runners[device]
+                if runner.cached and other != wanted:
+                    raise InputError(f"the caches are on device {other}, not {wanted}: call reset() first")
+            if wanted not in self._runners:
+                self._runners[wanted] = open_runner(self.plan, wanted, progress=self.progress)
+            return self._runners[wanted]
 
     def _emulator(self, chip: Hexagon, device: str | None) -> Emulator:
         with self._loading:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -22,10 +22,7 @@ def named_arrays(given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
 def ordered_inputs(ports: Sequence[Port], given: Mapping[str, ArrayLike]) -> list[np.ndarray]:
     """One contiguous array for each port, of its dtype and fixed extents. `plan.sizes_of` checks others."""
     names, given = [port.name for port in ports], named_arrays(given)
-    if unknown := [name for name in given if name not in names]:
-        raise InputError(f"unknown input {_quoted(unknown)}; the model takes {_quoted(names) or 'none'}")
-    if missing := [name for name in names if name not in given]:
-        raise InputError(f"missing input {_quoted(missing)}")
+    check_names(given, names)
     return checked_inputs(ports, [given[name] for name in names])
 
 
@@ -34,6 +31,23 @@ def checked_inputs(ports: Sequence[Port], given: Sequence[ArrayLike]) -> list[np
     if len(given) != len(ports):
         raise InputError(f"the model takes {len(ports)} inputs, not {len(given)}")
     return [_conform(port, value) for port, value in zip(ports, given, strict=True)]
+
+
+def check_names(given: Collection[str], names: Collection[str]) -> None:
+    """That exactly the model's inputs are given."""
+    for name in given:
+        check_known(name, names)
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"missing input {', '.join(map(repr, missing))}")
+
+
+def check_known(name: str, names: Collection[str]) -> None:
+    if name not in names:
+        raise InputError(f"the model has no input {name!r}; {input_choices(names)}")
+
+
+def input_choices(names: Collection[str]) -> str:
+    return f"its inputs are {', '.join(map(repr, names))}" if names else "it has no inputs"
 
 
 def random_array(port: Port, seed: int) -> np.ndarray:
@@ -71,7 +85,3 @@ def _conform(port: Port, value: ArrayLike) -> np.ndarray:
         if lost.size:
             raise InputError(f"input {port.name!r} holds {lost[0]:g}, which is too large for {dtype}")
     return converted
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))

@@ -142,6 +142,8 @@ def _route_record(route: LaunchPlan) -> Record:
             "added": sizing.added,
             "requirements": sizing.requirements,
         }
+        if sizing.may_be_empty:
+            record["sizing"]["may_be_empty"] = sizing.may_be_empty
     return record
 
 
@@ -225,7 +227,8 @@ def _holder(record: Record, nbytes: int, memories: tuple[Memory, ...]) -> int:
 def _sizing(record: Record) -> Sizing:
     bounds = {size: _count(bound) for size, bound in _of(dict, record["bounds"]).items()}
     requirements = tuple(_extent(one, bounds) for one in record["requirements"])
-    return Sizing(bounds, record["length"], _extent(record["added"], bounds), requirements)
+    may_be_empty = tuple(_of(str, size) for size in record.get("may_be_empty", ()))
+    return Sizing(bounds, record["length"], _extent(record["added"], bounds), requirements, may_be_empty)
 
 
 def _extent(value: Any, bounds: Mapping[str, int]) -> Extent:

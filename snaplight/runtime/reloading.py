@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -15,20 +16,24 @@ from snaplight.runtime.replay import Replay
 
 class ReloadingRunner(abc.ABC):
     device: Device
-    cached = 0  # positions, as the caller knows them: a plan that is loaded again has none
+
+    def __init__(self) -> None:
+        self.cached = 0  # positions, as the caller knows them: a plan that is loaded again has none
+        self._counting = threading.Lock()  # or a run would undo a reset from another thread
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with self._turn("run the model", timed=False) as replay:
+        with self._counting, self._turn("run the model", timed=False) as replay:
             outputs = self._with_caches(replay).run(inputs)
             self.cached = replay.cached
             return outputs
 
     def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
-        with self._turn("profile the model", timed=True) as replay:
+        with self._counting, self._turn("profile the model", timed=True) as replay:
             return self._with_caches(replay).profile(inputs, repeat)
 
     def reset(self) -> None:
-        self.cached = 0
+        with self._counting:
+            self.cached = 0
 
     @abc.abstractmethod
     def _turn(self, action: str, timed: bool) -> AbstractContextManager[Replay]:

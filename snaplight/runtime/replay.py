@@ -11,7 +11,7 @@ from numbers import Integral
 import numpy as np
 import pyopencl as cl
 
-from snaplight.errors import DeviceError, InputError
+from snaplight.errors import DeviceError, InputError, first_line
 from snaplight.runtime.backend import Backend, Built, DriverError, Handle
 from snaplight.runtime.binding import BoundLaunches
 from snaplight.runtime.checks import check_built, check_plan, sharing_on
@@ -63,7 +63,7 @@ class Replay:
     def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
         """The median microseconds of each launch, over `repeat` runs. The caches do not grow."""
         if not isinstance(repeat, Integral) or repeat < 1:
-            raise InputError(f"repeat must be a whole number of at least 1, not {repeat}")
+            raise InputError(f"repeat must be a whole number of at least 1, not {repeat!r}")
         arrays = checked_inputs(self.plan.inputs, inputs)
         runs: list[list[float]] = []
         with self._lock, reporting(self.device, "profile the model"):
@@ -152,5 +152,4 @@ def reporting(device: Device, action: str) -> Iterator[None]:
     try:
         yield
     except (cl.Error, DriverError) as error:
-        cause = str(error).partition("\n")[0]
-        raise DeviceError(f"device {device.id} could not {action}: {cause}") from error
+        raise DeviceError(f"device {device.id} could not {action}: {first_line(error)}") from error

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from snaplight.errors import InputError
 from snaplight.runtime.adb.client import is_adb
 from snaplight.runtime.adb.runner import AdbRunner, connect
 from snaplight.runtime.devices import Device, find_device
@@ -53,6 +54,18 @@ class Runner(Protocol):
 
     def profile(self, inputs: Sequence[np.ndarray], repeat: int) -> list[float]:
         """The median microseconds of each launch, over `repeat` runs after a warm-up."""
+
+
+def check_spec(spec: object) -> None:
+    if not isinstance(spec, str | None):
+        raise InputError(
+            f"device must be text, such as 'adb' or an id from `snaplight devices`, not {spec!r}"
+        )
+
+
+def id_of(spec: str | None) -> str:
+    """The same for every way to name one device."""
+    return spec if spec and is_rpc(spec) else device_of(spec).id  # asking a server would take it from others
 
 
 def device_of(spec: str | None) -> Device:

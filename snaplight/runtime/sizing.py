@@ -14,12 +14,18 @@ Given = tuple[str, Sequence[Extent], Sequence[int]]  # an input's name, declared
 
 @dataclass(frozen=True)
 class Sizing:
-    """A size is from 1 to its bound. Only the caches' length may be 0."""
+    """A size is from 1 to its bound. The caches' length, and those in `may_be_empty`, may also be 0."""
 
     bounds: Mapping[str, int] = field(default_factory=dict)
     length: str | None = None  # the size that counts the positions in the caches
     added: Extent = 0  # how many positions a run adds
     requirements: tuple[Extent, ...] = ()  # comparisons that must hold
+    may_be_empty: tuple[str, ...] = ()
+
+    @classmethod
+    def of_any_model(cls, bounds: Mapping[str, int]) -> Sizing:
+        """To check inputs before the compile, which finds out what may be empty."""
+        return cls(bounds, may_be_empty=tuple(bounds))
 
     @property
     def largest(self) -> dict[str, int]:
@@ -32,7 +38,7 @@ class Sizing:
         return sizes
 
     def span(self, extent: Extent) -> Span:
-        return span_of(extent, {name: (int(name != self.length), most) for name, most in self.bounds.items()})
+        return span_of(extent, {name: (self._least(name), most) for name, most in self.bounds.items()})
 
     def read(self, inputs: Sequence[Given], cached: int = 0) -> dict[str, int]:
         """The sizes of a run. Raises InputError, naming the input, if the model cannot take them."""
@@ -70,8 +76,11 @@ class Sizing:
                 given = ", ".join(f"{size} = {value}" for size, value in sizes.items())
                 raise InputError(f"the model needs {requirement}, but {given}")
 
+    def _least(self, size: str) -> int:
+        return 0 if size == self.length or size in self.may_be_empty else 1
+
     def _fault(self, size: str, value: object) -> str | None:
-        least = int(size != self.length)
+        least = self._least(size)
         if not isinstance(value, Integral) or int(value) < least:
             return f"{size!r} must be a whole number of at least {least}"
         return f"the bound of {size!r} is {self.bounds[size]}" if int(value) > self.bounds[size] else None

@@ -12,6 +12,7 @@ import tvm
 from tvm import ir, relax, te
 
 import snaplight as sl
+from benchmarks.layers import Layer
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.cli import main
 from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes, separate_constants
@@ -163,6 +164,13 @@ def test_the_models_own_files_are_not_replaced(tmp_path):
             model.export(path)
         path.unlink()
     model.export(tmp_path / "net.plan")
+
+
+def test_the_models_external_data_is_not_replaced(tmp_path):
+    network = Layer.parse("4,4,4,1,1").to_onnx()
+    onnx.save(network, tmp_path / "net.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    with pytest.raises(sl.InputError, match="would overwrite"):
+        sl.compile(tmp_path / "net.onnx").export(tmp_path / "data")
 
 
 def test_a_failure_keeps_the_old_file(model, tmp_path, monkeypatch):

@@ -17,8 +17,9 @@ import tvm
 from tvm.rpc.server import PopenRPCServerState
 from tvm.rpc.tracker import PopenTrackerServerState
 
+from snaplight.runtime.checks import parameters_of
 from snaplight.runtime.opencl import OpenCLRunner
-from snaplight.runtime.plan import Buffer, Kernel, Launch, LaunchPlan, Port
+from snaplight.runtime.plan import Buffer, Kernel, Launch, LaunchPlan, Port, Scalar
 
 LOOPBACK = {"host": "127.0.0.1", "port": 20000, "port_end": 30000, "silent": True, "reuse_addr": False}
 
@@ -57,9 +58,16 @@ HOST_KERNELS = {
 
 
 def through_pyopencl(kernel, *arguments):
-    arrays, groups, local = list(map(memory, arguments[:-6])), arguments[-6:-3], arguments[-3:]
+    *values, x, y, z = arguments[:-3]
+    arrays, passed, local = [], [], arguments[-3:]
+    for parameter, value in zip(parameters_of(kernel).split(","), values, strict=True):
+        if isinstance(value, int):
+            passed.append(Scalar(value, "int64" if "long" in parameter.split() else "int32"))
+        else:
+            passed.append(len(arrays))
+            arrays.append(memory(value))
     ports = tuple(Port(str(n), array.shape, "uint8", n) for n, array in enumerate(arrays))
-    launch = Launch(0, tuple(range(len(arrays))), tuple(map(int, np.multiply(groups, local))), local)
+    launch = Launch(0, tuple(passed), tuple(map(int, np.multiply((x, y, z), local))), local)
     plan = LaunchPlan((kernel,), tuple(Buffer(one.nbytes) for one in arrays), {}, ports, ports, (launch,))
     for array, result in zip(arrays, OpenCLRunner(plan).run(arrays), strict=True):
         array[:] = result

@@ -30,6 +30,7 @@ from tests.runtime.adb_sandbox import SERIAL
 from tests.runtime.test_growth import check_growth, check_loss, growing_plan
 from tests.runtime.test_opencl import ADD_IMAGES, SCALE, X, scale_plan
 from tests.support import random, random_inputs, relax_module
+from tests.test_caches import OPTIONS, check_decoding, decoder
 from tests.test_cli import conv
 
 ENDLESS = Kernel(
@@ -113,6 +114,10 @@ def test_sizes_and_caches():
     check_growth(runner)
     disconnect()
     check_loss(runner)
+
+
+def test_a_compiled_decoder():
+    check_decoding(sl.compile(decoder(), device="adb", **OPTIONS), disconnect)
 
 
 def test_a_model_gives_the_same_bits_as_pyopencl():

@@ -41,7 +41,7 @@ def test_narrowing_keeps_values_that_were_not_finite():
     "given, message",
     [
         ({"x": X}, "missing input 'n'"),
-        ({"x": X, "m": 0}, "unknown input 'm'; the model takes 'x', 'n'"),
+        ({"x": X, "m": 0}, "no input 'm'; its inputs are 'x', 'n'"),
         ({"x": X.T, "n": 0}, "'x' has shape (3, 2), but the model takes (2, 3)"),
         ({"x": X, "n": [0]}, "'n' has shape (1,), but the model takes ()"),
         ({"x": X.astype("uint8"), "n": 0}, "'x' has dtype uint8, but the model takes float16"),

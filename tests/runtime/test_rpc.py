@@ -27,6 +27,7 @@ from snaplight.runtime.rpc.session import Session
 from snaplight.runtime.runners import device_of, open_runner
 from tests.runtime.test_growth import check_growth, check_loss, growing_plan
 from tests.support import assert_close, conv2d, prim_func, random, relax_module
+from tests.test_caches import OPTIONS, check_decoding, decoder
 
 X = np.arange(4, dtype="float32")
 
@@ -89,6 +90,12 @@ def test_sizes_and_caches(at):
     check_growth(runner)
     Session.of(at["lone"]).lease(None).end()
     check_loss(runner)
+
+
+def test_a_compiled_decoder(at):
+    without_images = sl.target(texture_spatial_limit=0)  # the servers have only host memory
+    model = sl.compile(decoder(), without_images, device=at["lone"], **OPTIONS)
+    check_decoding(model, lambda: Session.of(at["lone"]).lease(None).end())
 
 
 def test_runners_of_one_device_share_its_server(at):

@@ -1,6 +1,5 @@
 """From ONNX to Relax."""
 
-from snaplight.graph.onnx_import.reading import import_onnx, onnx_inputs, read_onnx
-from snaplight.graph.onnx_import.walk import first_line
+from snaplight.graph.onnx_import.reading import external_files, import_onnx, onnx_inputs, read_onnx
 
-__all__ = ["first_line", "import_onnx", "onnx_inputs", "read_onnx"]
+__all__ = ["external_files", "import_onnx", "onnx_inputs", "read_onnx"]

@@ -1,16 +1,24 @@
 """Reads an ONNX model, fixes the shapes of its inputs, and imports it as a Relax module."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 import onnx
 import tvm
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx.external_data_helper import load_external_data_for_model, uses_external_data
+from onnx.external_data_helper import (
+    ExternalDataInfo,
+    _get_all_tensors,
+    load_external_data_for_model,
+    uses_external_data,
+)
 
-from snaplight.errors import ModelError
+from snaplight.errors import ModelError, first_line
 from snaplight.graph.onnx_import.dimensions import extents_of, variables_of, with_sums_marked
 from snaplight.graph.onnx_import.dtypes import DTYPES
-from snaplight.graph.onnx_import.walk import convert_graph, first_line
+from snaplight.graph.onnx_import.walk import convert_graph
 from snaplight.graph.shapes import ANY_RANK, UNNAMED, Bounds, Shape, Shapes, bound_shapes, checked_bounds
 
 
@@ -25,7 +33,18 @@ def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"{name} is not a complete ONNX model")
     for tensor in filter(uses_external_data, model.graph.initializer):
         raise ModelError(f"the external data of {tensor.name!r} is not loaded: pass the model's path instead")
+    for value in (*model.graph.input, *model.graph.output):
+        for text in (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)):
+            if isinstance(text, bytes):  # as protobuf gives what it cannot decode
+                raise ModelError(f"{name} is damaged: the name {text!r} is not UTF-8")
     return model
+
+
+def external_files(path: str | Path) -> Iterator[Path]:
+    """Those that hold a model's weights, as far as it can be read. A loaded proto no longer names them."""
+    with contextlib.suppress(ModelError):
+        for tensor in filter(uses_external_data, _get_all_tensors(_without_external_data(path))):
+            yield Path(path).parent / ExternalDataInfo(tensor).location
 
 
 def onnx_inputs(model: onnx.ModelProto) -> dict[str, tuple[Shape, str]]:
@@ -50,13 +69,17 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes, bounds: Bounds | None = 
     return convert_graph(model, {name: (extents[name], inputs[name][1]) for name in inputs}, variables)
 
 
-def _read_file(path: str) -> onnx.ModelProto:
+def _without_external_data(path: str | Path) -> onnx.ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
         raise ModelError(f"{path} is not a complete ONNX model") from error
+
+
+def _read_file(path: str) -> onnx.ModelProto:
+    model = _without_external_data(path)
     try:
         load_external_data_for_model(model, os.path.dirname(path))  # noqa: PTH120
     except (OSError, ValueError, onnx.checker.ValidationError) as error:

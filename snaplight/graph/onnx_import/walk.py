@@ -17,7 +17,8 @@ import tvm
 from onnx import numpy_helper
 from tvm import relax
 
-from snaplight.errors import ModelError
+from snaplight.errors import ModelError, first_line
+from snaplight.graph.conditions import LOWER_BOUNDS
 from snaplight.graph.onnx_import.agreement import check_extents
 from snaplight.graph.onnx_import.control_flow import CONTROL_FLOW
 from snaplight.graph.onnx_import.converters import ALL_CONVERTERS
@@ -40,6 +41,7 @@ from snaplight.graph.onnx_import.shaping import SHAPING_INPUTS
 from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
 from snaplight.graph.onnx_import.weights import UNPACKED, dequantized_weight, weights_to_keep
 from snaplight.graph.options import QUANTIZED
+from snaplight.graph.sizes import BOUNDS
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 MOST_NODES = 500_000  # loops within loops could unroll for hours
@@ -79,17 +81,11 @@ def convert_graph(
     if variables:
         mod["main"] = mod["main"].with_attr(
             {
-                "tir_var_lower_bound": {variable.name: variable.least for variable in variables},
-                "tir_var_upper_bound": {variable.name: variable.most for variable in variables},
+                LOWER_BOUNDS: {variable.name: variable.least for variable in variables},
+                BOUNDS: {variable.name: variable.most for variable in variables},
             }
         )
     return mod.with_attr(QUANTIZED, True) if walk.integers.has_integer_activations else mod
-
-
-def first_line(error: Exception) -> str:
-    # Relax spells out an operator's whole definition where it means its name.
-    text = re.sub(r'ir\.Op\(.*?name="([\w.]+)".*?support_level=\d+\)', r"\1", str(error))
-    return text.strip().partition("\n")[0][:300] or type(error).__name__
 
 
 class _Walk:

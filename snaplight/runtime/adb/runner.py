@@ -61,6 +61,7 @@ class AdbRunner(ReloadingRunner):
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise InputError(f"the time-out must be above 0 seconds, not {timeout}")
+        super().__init__()
         self.plan, self.device = plan, connect(device).device
         self._progress, self._poison = progress, poison
         self._timeout = min(timeout or DEFAULT_TIMEOUT, _LONGEST_TIMEOUT)

@@ -25,6 +25,7 @@ class RpcRunner(ReloadingRunner):
         poison: bool = False,
         timeout: float | None = None,
     ) -> None:
+        super().__init__()
         self.plan = plan
         self._progress, self._poison, self._timeout = progress, poison, timeout
         self._session = Session.of(device)
