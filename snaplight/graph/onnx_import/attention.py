@@ -11,7 +11,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import broadcast, reshape
 from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 from snaplight.graph.onnx_import.sizes import always
 
 

@@ -11,7 +11,7 @@ from tvm.relax import op
 from snaplight.graph.onnx_import.attention import Band, attend, join_heads, split_heads
 from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape, stack, unstack
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, dtype_of, shape_expr, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 from snaplight.graph.onnx_import.rotary import angles, rotate
 from snaplight.graph.onnx_import.sizes import larger
 

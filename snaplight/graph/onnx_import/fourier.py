@@ -8,7 +8,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import cut, reshape
 from snaplight.graph.onnx_import.node import Converter, Node, checked_axis, constant, dtype_of, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 from snaplight.graph.onnx_import.sizes import require_positive
 
 LONGEST = 4096  # samples: the matrix of a complex transform then takes 256 MiB

@@ -87,7 +87,13 @@ def _mean_variance_norm(node: Node) -> relax.Expr:
     return op.astype(y, dtype_of(node.input(0)))
 
 
+def _batch_norm(node: Node) -> relax.Expr:
+    node.only_with(training_mode=0)
+    return node.convert_with_tvm()
+
+
 NORMS: dict[str, Converter] = {
+    "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
     "LRN": in_float32,

@@ -10,7 +10,7 @@ from tvm.relax import op
 from snaplight.analysis.expressions import flatten
 from snaplight.graph.onnx_import.movements import reshape
 from snaplight.graph.onnx_import.node import Converter, Node, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 
 
 def _windows(node: Node, sizes: Any, kernel: Any) -> tuple[list[tuple[int, int, int]], list[Any]]:

@@ -11,7 +11,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import cut, reshape, stack, unstack
 from snaplight.graph.onnx_import.node import Converter, Node, constant, dtype_of, shape_expr, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 
 ACTIVATIONS = {b"relu": op.nn.relu, b"sigmoid": op.sigmoid, b"tanh": op.tanh}
 USUAL_ACTIVATIONS = {"GRU": (b"sigmoid", b"tanh"), "LSTM": (b"sigmoid", b"tanh", b"tanh"), "RNN": (b"tanh",)}

@@ -10,7 +10,7 @@ from tvm.relax import op
 
 from snaplight.analysis.expressions import cast
 from snaplight.graph.onnx_import.node import Node, checked_axis, constant, dtype_of, shape_of
-from snaplight.graph.onnx_import.operators import matmul
+from snaplight.graph.onnx_import.products import matmul
 
 UNPACKED = "unpacked"  # an attribute that the walk adds where it has widened 4-bit data
 DECODING = {"Gather": (0,), "Gemm": (0, 1), "MatMul": (0, 1)}  # the inputs that kernels can decode

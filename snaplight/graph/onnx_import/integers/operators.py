@@ -12,7 +12,7 @@ from snaplight.analysis.expressions import Expr, cast
 from snaplight.analysis.windows import BYTES
 from snaplight.graph import quantized
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
-from snaplight.graph.onnx_import.operators import CONVERTERS, with_explicit_pads
+from snaplight.graph.onnx_import.windows import WINDOWS, with_explicit_pads
 from snaplight.graph.quantized import Window
 from snaplight.graph.region import array_of
 
@@ -152,7 +152,7 @@ def _dynamic_quantize_linear(node: Node) -> relax.Expr:
 
 def _max_pool(node: Node) -> relax.Expr:
     if dtype_of(node.input(0)) not in BYTES:
-        return CONVERTERS["MaxPool"](node)
+        return WINDOWS["MaxPool"](node)
     return emit(node, "max_pool", quantized.max_pool, node.input(0), window_of(node))
 
 

@@ -1,10 +1,6 @@
-"""Converters for convs, pools, products and softmax, where TVM's give wrong numbers or hide the operator.
-
-Some of TVM's converters emit finished TIR, which no layout or fusion pass can see into.
-"""
+"""Converters for convs and pools, where TVM's give wrong numbers or emit TIR that no pass sees into."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +10,8 @@ from tvm.relax import op
 
 from snaplight.analysis.expressions import flatten
 from snaplight.graph.onnx_import.folding import tensor_of
-from snaplight.graph.onnx_import.movements import MOVEMENTS, broadcast, reshape
-from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
-from snaplight.graph.onnx_import.pointwise import log1p
-from snaplight.graph.onnx_import.resize import resize
+from snaplight.graph.onnx_import.movements import MOVEMENTS
+from snaplight.graph.onnx_import.node import Converter, Node, dtype_of, shape_of
 from snaplight.graph.onnx_import.sizes import is_fixed, larger, require_positive
 
 
@@ -114,29 +108,6 @@ def _with_ceiling_as_pads(node: Node) -> Node:
     return node.with_attrs(pads=befores + ends, ceil_mode=0, count_include_pad=0, auto_pad=b"NOTSET")
 
 
-def matmul(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    """Relax takes it on trust that symbolic extents agree."""
-    left, right = shape_of(a := node.emit(a)), shape_of(b := node.emit(b))
-    if not left or not right or left[-1] != right[-2:][0]:
-        raise ValueError(f"the shapes {list(left)} and {list(right)} cannot be multiplied")
-    broadcast(left[:-2], right[:-2])
-    return node.emit(op.matmul(a, b))
-
-
-def _gemm(node: Node) -> relax.Expr:
-    a, b, c = map(node.input, range(3))
-    rank = len(shape_of(a))
-    if node.attrs.get("transA") and rank > 1:
-        a = op.permute_dims(a, [*range(rank - 2), rank - 1, rank - 2])
-
-    def scaled(x: relax.Expr, name: str) -> relax.Expr:
-        factor = node.attrs.get(name, 1)
-        return x if factor == 1 else op.multiply(x, relax.const(factor, dtype_of(node.input(0))))
-
-    y = matmul(node, scaled(a, "alpha"), op.permute_dims(b, [1, 0]) if node.attrs.get("transB") else b)
-    return y if c is None or node.attrs.get("beta") == 0 else op.add(y, scaled(c, "beta"))
-
-
 def _roi_align(node: Node) -> relax.Expr:
     """TVM does not check which image a region names."""
     node.only_with(mode=b"avg")
@@ -158,26 +129,6 @@ def _max_roi_pool(node: Node) -> relax.Expr:
     ).convert_with_tvm()
 
 
-def _softmax(node: Node) -> relax.Expr:
-    """Before opset 13 it flattens the axes from `axis` on. TVM reshapes even where that is one axis."""
-    x, axis = node.input(0), node.axis(-1 if node.opset >= 13 else 1)
-    shape, flattens = shape_of(x), node.opset < 13 and axis < len(shape_of(x)) - 1
-    x = reshape(node, x, [*shape[:axis], -1]) if flattens else x
-    y = op.nn.softmax(x, axis) if node.op == "Softmax" else _log_softmax(node, x, axis)
-    return reshape(node, y, shape) if flattens else y
-
-
-def _log_softmax(node: Node, x: relax.Expr, axis: int) -> relax.Expr:
-    """The largest term, which is 1, is kept out of the sum, where it would hide the others."""
-    wide = "float64" if dtype_of(x) == "float64" else "float32"
-    zero, one = relax.const(0, wide), relax.const(1, wide)
-    shifted = node.emit(op.subtract(op.astype(x, wide), op.astype(op.max(x, axis, keepdims=True), wide)))
-    largest = node.emit(op.equal(shifted, zero))
-    ties = op.subtract(op.sum(op.where(largest, one, zero), axis, keepdims=True), one)
-    others = op.add(op.sum(op.where(largest, zero, op.exp(shifted)), axis, keepdims=True), ties)
-    return op.astype(op.subtract(shifted, log1p(node, others)), dtype_of(x))
-
-
 def _conv_transpose(node: Node) -> relax.Expr:
     """TVM ignores `output_shape`."""
     if "output_shape" in node.attrs:
@@ -190,42 +141,9 @@ def _conv_transpose(node: Node) -> relax.Expr:
     return node.convert_with_tvm()
 
 
-def _only_with(**usual: int | bytes) -> Callable[[Node], relax.Expr]:
-    """TVM's converter, for an operator that it gets wrong when these attributes have other values."""
-
-    def convert(node: Node) -> relax.Expr:
-        node.only_with(**usual)
-        return node.convert_with_tvm()
-
-    return convert
-
-
-def _optional(node: Node) -> relax.Expr:
-    if node.input(0) is None:
-        raise ValueError("empty optional values are not supported")
-    return node.input(0)
-
-
-def _data_dependent(node: Node) -> relax.Expr:
-    """TVM's converters give the output a new variable, or a static type that is too large."""
-    raise ValueError("the shape of its output depends on the data")
-
-
-CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
-    "AveragePool": _windowed,
-    "BatchNormalization": _only_with(training_mode=0),
-    "Conv": _windowed,
+WINDOWS: dict[str, Converter] = {
+    **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _windowed),
     "ConvTranspose": _conv_transpose,
-    "Gemm": _gemm,
     "MaxRoiPool": _max_roi_pool,
-    "LogSoftmax": _softmax,
-    "MatMul": lambda node: matmul(node, *node.inputs),
-    "MaxPool": _windowed,
-    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), _data_dependent),
-    "Optional": _optional,
-    "OptionalHasElement": lambda node: relax.const(node.input(0) is not None, "bool"),
-    "Resize": resize,
     "RoiAlign": _roi_align,
-    "Softmax": _softmax,
-    "Upsample": resize,
 }
