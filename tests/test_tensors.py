@@ -133,3 +133,12 @@ def test_a_model_sees_the_compact_copy_of_its_input(options):
     )
     assert [one.item() for one in numbers] == [4, 1, 0, 0, 3, 2, 32, 3, 12]
     assert_close(turned, X.T)
+
+
+def test_a_model_takes_an_axis_that_its_fixed_sizes_give():
+    mod = relax_module(lambda x: ask("stride_i", x, N - 3), x=(N, 4))
+    assert sl.compile(mod).run({"x": X})[0] == 4
+    with pytest.raises(sl.ModelError, match="axis -1 of a tensor of rank 2"):
+        sl.compile(mod, shapes={"x": (2, 4)})
+    with pytest.raises(sl.ModelError, match="a fixed axis"):
+        sl.compile(mod, bounds={"n": 4})

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 
 import tvm
 from tvm import ir, relax, tirx
+from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import cast, dtype_of, find, index, rewrite
+from snaplight.errors import ModelError
 from snaplight.graph.region import tensor_dtype
 
 _PREFIX = "relax.inspect.tensor_"
@@ -43,8 +45,11 @@ def _answer(call: ir.Call) -> ir.Expr:
     if not _question(call):
         return call
     tensor, axis = (*call.args, index(0))[:2]
+    axis, subject = Analyzer().simplify(axis), f"R.inspect.tensor_{_question(call)}"
     if not isinstance(tensor.ty.shape, relax.ShapeExpr) or not isinstance(axis, tirx.IntImm):
-        return call  # which the plan then refuses
+        raise ModelError(f"in a launch plan, {subject} needs a declared shape and a fixed axis")
+    if len(call.args) > 1 and not 0 <= axis.value < tensor.ty.ndim:
+        raise ModelError(f"{subject} asks for axis {axis.value} of a tensor of rank {tensor.ty.ndim}")
     shape, dtype = list(tensor.ty.shape.values), tvm.DataType(tensor_dtype(tensor.ty))
     answer = _ANSWERS[_question(call)](shape, dtype, axis.value)
     return tirx.const(answer, dtype_of(call)) if isinstance(answer, int) else cast(answer, dtype_of(call))

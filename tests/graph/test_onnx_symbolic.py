@@ -123,6 +123,14 @@ def test_a_decoder_with_a_past_that_starts_empty():
     assert dict(module["main"].attrs["tir_var_lower_bound"]) == {"new": 1, "old": 0}
 
 
+@pytest.mark.parametrize(
+    "call", ["Gather(x, at)", "GatherElements(x, at)", "GatherND(x, at)", "Gather(x, last)", "ArgMax(x)"]
+)
+def test_an_axis_that_is_indexed_is_never_empty(call):
+    model = parse(f"g (float[past, 2] x, int64[1, 2] at) => (y) {{ y = {call} }}", last=-1)
+    assert dict(import_onnx(model, {}, {"past": 5})["main"].attrs["tir_var_lower_bound"]) == {"past": 1}
+
+
 def test_a_sum_of_fixed_dimensions_is_fixed():
     model = parse(DECODER, table=weight(12, 4), zeros=[0])
     module = import_onnx(model, {"x": (1, 2, 4), "keys": (1, 3, 4)})

@@ -24,7 +24,7 @@ from snaplight.graph.onnx_import.node import (
     shape_of,
 )
 from snaplight.graph.onnx_import.reductions import PRODUCT
-from snaplight.graph.onnx_import.sizes import always, is_fixed
+from snaplight.graph.onnx_import.sizes import always, is_fixed, require_positive
 
 MOST_SEARCHED = 256  # updates that each element of a scatter looks through
 COMBINATIONS = {
@@ -39,10 +39,17 @@ def _wrapped(index: Any, extent: Any) -> Any:
     return index.astype("int64") % extent
 
 
+def _require_elements(indices: relax.Expr, *extents: Any) -> None:
+    """An index into an empty axis has nowhere to wrap to, so runs with such sizes are refused."""
+    if always(1, math.prod(shape_of(indices))):
+        for extent in extents:
+            require_positive(extent)
+
+
 def gather(node: Node) -> relax.Expr:
     """TVM wraps even constant indices at run time, and its unchecked `take` prints a warning."""
     (data, indices), axis, array = node.inputs, node.axis(0), node.array(1)
-    extent = shape_of(data)[axis]
+    _require_elements(indices, extent := shape_of(data)[axis])
     if array is None or not (array.ndim == 0 or (is_constant(indices) and is_fixed([extent]))):
         return op.take(data, indices, axis, mode="wrap")
     low, high = (array.item(),) * 2 if array.ndim == 0 else (array.min(initial=0), array.max(initial=0))
@@ -63,6 +70,7 @@ def _check_elements(data: relax.Expr, indices: relax.Expr, axis: int) -> None:
 def _gather_elements(node: Node) -> relax.Expr:
     axis = node.axis(0)
     _check_elements(node.input(0), node.input(1), axis)
+    _require_elements(node.input(1), shape_of(node.input(0))[axis])
 
     def element(at: tuple[Any, ...], data: Any, indices: Any) -> Any:
         return data(*at[:axis], _wrapped(indices(*at), data.shape[axis]), *at[axis + 1 :])
@@ -75,6 +83,7 @@ def _gather_nd(node: Node) -> relax.Expr:
     batch = node.attrs.get("batch_dims", 0)
     if list(shape[:batch]) != rows[:batch] or batch + depth > len(shape):
         raise ValueError(f"indices of shape {[*rows, depth]} do not fit {list(shape)}")
+    _require_elements(node.input(1), *shape[batch : batch + depth])
 
     def element(at: tuple[Any, ...], data: Any, indices: Any) -> Any:
         chosen = [_wrapped(indices(*at[: len(rows)], n), data.shape[batch + n]) for n in range(depth)]

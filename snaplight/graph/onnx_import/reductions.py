@@ -11,6 +11,7 @@ from tvm.relax import op
 from snaplight.graph.onnx_import.folding import tensor_of
 from snaplight.graph.onnx_import.movements import cut
 from snaplight.graph.onnx_import.node import Converter, Node, checked_axis, dtype_of, shape_of
+from snaplight.graph.onnx_import.sizes import require_positive
 
 PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
 
@@ -92,6 +93,7 @@ def _running_product(node: Node) -> relax.Expr:
 def _place_of_extreme(node: Node) -> relax.Expr:
     """For the last of equals, TVM reads the size from a shape tensor."""
     x, axis, keepdims = node.input(0), node.axis(0), bool(node.attrs.get("keepdims", 1))
+    require_positive(shape_of(x)[axis])
     find, last = op.argmax if node.op == "ArgMax" else op.argmin, shape_of(x)[axis] - 1
     if not node.attrs.get("select_last_index"):
         return find(x, axis, keepdims)
