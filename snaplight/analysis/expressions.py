@@ -140,9 +140,9 @@ def all_of(conditions: Iterable[Expr | None]) -> Expr | None:
     return functools.reduce(tirx.And, present) if present else None
 
 
-def flatten(indices: Sequence[Expr], extents: Sequence[int | Expr]) -> Expr:
-    """The row-major position of `indices`."""
-    position = index(0)
+def flatten(indices: Sequence[Any], extents: Sequence[int | Expr]) -> Any:
+    """The row-major position of `indices`, which are TIR expressions, or else numbers and arrays."""
+    position = index(0) if not indices or any(isinstance(one, ir.Expr) for one in indices) else 0
     for value, extent in zip(indices, extents, strict=True):
         position = position * extent + value
     return position

@@ -11,6 +11,7 @@ from tvm.sym import Analyzer
 from tvm_ffi import structural_equal, structural_map, structural_walk
 
 INT32_MAX = 2**31 - 1
+BOUNDS = "tir_var_upper_bound"  # TVM's attribute of a function, by a variable's name
 NOMINAL = 128  # the size that an unbounded variable is planned for
 
 

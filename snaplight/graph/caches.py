@@ -9,8 +9,8 @@ import tvm
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import find, is_call, rewrite
+from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import ModelError
-from snaplight.graph.sizes import BOUNDS
 
 APPEND = (
     "snaplight.append"  # (input's number, axis, length so far, new positions): the cache, with them added

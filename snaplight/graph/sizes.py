@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute
-from snaplight.analysis.extents import bounded_size, sizes_in
+from snaplight.analysis.extents import BOUNDS, bounded_size, sizes_in
 from snaplight.analysis.stages import Declined
-
-BOUNDS = "tir_var_upper_bound"  # TVM's attribute, by a variable's name
 
 
 class Sizes:

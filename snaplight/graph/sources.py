@@ -16,11 +16,11 @@ from tvm.sym import Analyzer
 from snaplight.analysis.accesses import overwritten_params, written_params
 from snaplight.analysis.building import specialized
 from snaplight.analysis.expressions import cast, dtype_of, find, index, variables
+from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
 from snaplight.graph.region import tensor_dtype
 from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes
-from snaplight.graph.sizes import BOUNDS
 
 MOST_OPERATORS = 100_000  # which take minutes to compile
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tvm.target import Target
 
+from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import InputError
 from snaplight.graph.shapes import (
     Bounds,
@@ -18,7 +19,6 @@ from snaplight.graph.shapes import (
     named_shapes,
     with_sizes,
 )
-from snaplight.graph.sizes import BOUNDS
 from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.runtime.formulas import format_shape
 from snaplight.runtime.inputs import check_known, check_names

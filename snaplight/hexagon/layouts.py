@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from snaplight.analysis.expressions import flatten
+from snaplight.analysis.extents import ceil_div
 from snaplight.errors import InputError
 
 Index = Any  # an int, an integer array or a TIR expression
@@ -24,19 +26,8 @@ CHUNK_HEIGHT, CHUNK_WIDTH = 8, 4  # the most taps in a weight chunk
 TAP_ELEMENTS = BLOCK_CHANNELS * BLOCK_CHANNELS
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def every_index(shape: Sequence[int]) -> list[Index]:
     return list(np.indices(shape, sparse=True))
-
-
-def row_major(indices: Sequence[Index], shape: Sequence[int]) -> Index:
-    position = indices[0]
-    for index, extent in zip(indices[1:], shape[1:], strict=True):
-        position = position * extent + index
-    return position
 
 
 @dataclass(frozen=True)
@@ -80,7 +71,7 @@ class ActivationLayout:
     def locate(self, shape: Sequence[int], n: Index, h: Index, w: Index, c: Index) -> tuple[Index, Index]:
         """An element's block, and its offset there."""
         at = self.index_map(n, h, w, c)
-        return row_major(at[:4], self.table_shape(shape)), row_major(at[4:], self.block_shape)
+        return flatten(at[:4], self.table_shape(shape)), flatten(at[4:], self.block_shape)
 
     def element_at(self, shape: Sequence[int], block: Index, offset: Index) -> tuple[Index, ...]:
         """The inverse of `locate`. Padding gives indices past the tensor's edge."""
@@ -137,8 +128,8 @@ class WeightLayout:
         # Columns run from right to left.
         tap = y % CHUNK_HEIGHT * self._width(table[1]) + (self.shape[1] - 1 - x) % CHUNK_WIDTH
         within = tap, i % BLOCK_CHANNELS // 2, o % BLOCK_CHANNELS, i % 2
-        offset = row_major(within, (CHUNK_HEIGHT * CHUNK_WIDTH, BLOCK_CHANNELS // 2, BLOCK_CHANNELS, 2))
-        return row_major(table, self.table_shape), offset
+        offset = flatten(within, (CHUNK_HEIGHT * CHUNK_WIDTH, BLOCK_CHANNELS // 2, BLOCK_CHANNELS, 2))
+        return flatten(table, self.table_shape), offset
 
     def index_map(self, y: Index, x: Index, i: Index, o: Index) -> tuple[Index]:
         """A weight's place when the chunks lie end to end, as `chunkify` leaves them."""
@@ -146,7 +137,7 @@ class WeightLayout:
         height, width, blocks = self._height(row), self._width(column), self.table_shape[2:]
         left = (column + 1) * CHUNK_WIDTH - self._missing_columns - width
         taps = (row * CHUNK_HEIGHT * self.shape[1] + left * height) * math.prod(blocks)
-        taps = taps + row_major(channels, blocks) * height * width
+        taps = taps + flatten(channels, blocks) * height * width
         return (taps * TAP_ELEMENTS + self.locate(y, x, i, o)[1],)
 
     @property

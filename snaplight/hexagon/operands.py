@@ -8,11 +8,12 @@ import numpy as np
 from tvm import te
 
 from snaplight.analysis.expressions import Expr
+from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.windows import BYTES
 from snaplight.errors import InputError
 from snaplight.hexagon.blocks import from_blocks
 from snaplight.hexagon.halves import half_of
-from snaplight.hexagon.layouts import ACTIVATIONS_16BIT, BLOCK_CHANNELS, WeightLayout, ceil_div
+from snaplight.hexagon.layouts import ACTIVATIONS_16BIT, BLOCK_CHANNELS, WeightLayout
 from snaplight.hexagon.pointers import byte_at, word_at
 from snaplight.hexagon.tensors import DiscontiguousTensor, RowMajor
 

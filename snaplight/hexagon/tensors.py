@@ -11,6 +11,8 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import DTypeLike
 
+from snaplight.analysis.expressions import flatten
+from snaplight.analysis.extents import ceil_div
 from snaplight.errors import InputError
 from snaplight.hexagon.layouts import (
     BLOCK_BYTES,
@@ -18,9 +20,7 @@ from snaplight.hexagon.layouts import (
     Index,
     WeightLayout,
     activation_layout,
-    ceil_div,
     every_index,
-    row_major,
 )
 from snaplight.runtime.hexagon.image import NULL
 
@@ -53,7 +53,7 @@ class RowMajor:
         return ceil_div(math.prod(shape), self.block_elements), self.block_elements
 
     def locate(self, shape: Sequence[int], *indices: Index) -> tuple[Index, Index]:
-        return divmod(row_major(indices, shape), self.block_elements)
+        return divmod(flatten(indices, shape), self.block_elements)
 
 
 Layout = RowMajor | ActivationLayout | WeightLayout

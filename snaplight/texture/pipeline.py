@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
-import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.ir.transform import Pass, Sequential
@@ -13,6 +12,7 @@ from tvm.s_tir import pipeline as stock
 from snaplight.analysis.accesses import buffers_of
 from snaplight.analysis.expressions import dtype_of, find, is_call, rewrite
 from snaplight.analysis.flattening import hide_divisions, show_divisions
+from snaplight.analysis.passes import on_bodies, on_functions
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.widths import check_indexable
 from snaplight.errors import LoweringError, SnaplightError
@@ -27,6 +27,9 @@ from snaplight.texture.names import with_valid_names
 from snaplight.texture.scopes import GLOBAL, is_texture
 from snaplight.texture.staging import stage_through_buffers
 from snaplight.texture.storage import Tensor, why_not_an_image, why_too_large
+
+_on_opencl = functools.partial(on_functions, kind="opencl")
+_on_opencl_bodies = functools.partial(on_bodies, kind="opencl")
 
 # Works around TVM, which defines these two macros without the sampler unless the version is 2.0 or 3.0.
 # It leaves them undefined when it sees no version.
@@ -98,19 +101,6 @@ def verify_texture_stores(func: tirx.PrimFunc) -> None:
                 raise LoweringError(f"{name} stores a {dtype} to a texture instead of a whole texel")
 
 
-def _on_opencl(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], name: str | None = None) -> Pass:
-    def transform(func: tirx.PrimFunc, _mod: tvm.IRModule, _context: object) -> tirx.PrimFunc:
-        target = func.attrs.get("target")
-        return change(func) if target and target.kind.name == "opencl" else func
-
-    name = (name or change.__name__).lstrip("_")
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name=f"snaplight.{name}")
-
-
-def _on_opencl_bodies(change: Callable[[tirx.Stmt], tirx.Stmt]) -> Pass:
-    return _on_opencl(lambda func: func.with_body(change(func.body)), change.__name__)
-
-
 def _textures(func: tirx.PrimFunc) -> list[ir.Var]:
     return [one for one in buffers_of(func) if is_texture(one.scope())]
 
@@ -161,10 +151,7 @@ def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def host_passes() -> Pass:
-    own = tirx.transform.prim_func_pass(
-        lambda func, _mod, _context: lower_allocations(func), opt_level=0, name="snaplight.lower_allocations"
-    )
-    return Sequential([own, stock.finalize_host_passes()])
+    return Sequential([on_functions(lower_allocations), stock.finalize_host_passes()])
 
 
 def packed_passes() -> Pass:

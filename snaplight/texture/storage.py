@@ -13,7 +13,7 @@ from tvm.target import Target
 from snaplight import targets
 from snaplight.analysis.block_info import schedule_of
 from snaplight.analysis.expressions import Buffer, Var, analyzer_for, dtype_of, variables
-from snaplight.analysis.extents import INT32_MAX
+from snaplight.analysis.extents import BOUNDS, INT32_MAX
 from snaplight.analysis.reads import Reads, reads_of
 from snaplight.analysis.reductions import LANES
 from snaplight.targets import Limits
@@ -75,7 +75,7 @@ def explain_texture_storage(
     sch = sch or schedule_of(block_info)
     funcs = [func for func in sch.mod.functions.values() if isinstance(func, tirx.PrimFunc)]
     reads = reads_of(funcs)
-    bounds = {name: int(n) for f in funcs for name, n in f.attrs.get("tir_var_upper_bound", {}).items()}
+    bounds = {name: int(n) for f in funcs for name, n in f.attrs.get(BOUNDS, {}).items()}
     written = [region.source for region in sch.get(block_info.block_rv).writes]
     target = target or Target.current(allow_none=True) or targets.target()
     if target.kind.name != "opencl":

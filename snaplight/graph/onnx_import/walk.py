@@ -17,6 +17,7 @@ import tvm
 from onnx import numpy_helper
 from tvm import relax
 
+from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import ModelError, first_line
 from snaplight.graph.conditions import LOWER_BOUNDS
 from snaplight.graph.onnx_import.agreement import check_extents
@@ -41,7 +42,6 @@ from snaplight.graph.onnx_import.shaping import SHAPING_INPUTS
 from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
 from snaplight.graph.onnx_import.weights import UNPACKED, dequantized_weight, weights_to_keep
 from snaplight.graph.options import QUANTIZED
-from snaplight.graph.sizes import BOUNDS
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 MOST_NODES = 500_000  # loops within loops could unroll for hours

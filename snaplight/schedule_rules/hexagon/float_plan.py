@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.half_products import HalfProduct
 from snaplight.analysis.stages import volume
-from snaplight.hexagon.layouts import ceil_div
 from snaplight.hexagon.qfloat import LANES
 from snaplight.schedule_rules.hexagon.vtcm import Staging, plan_staging
 from snaplight.targets import HVX_BYTES, HVX_REGISTERS, Hexagon

@@ -22,10 +22,10 @@ from snaplight.analysis.expressions import (
     substitute,
     unflatten,
 )
+from snaplight.analysis.extents import ceil_div
 from snaplight.analysis.half_products import HalfProduct, match_half_product
 from snaplight.analysis.stages import Axis, Fold, Stage, vars_of, volume
 from snaplight.hexagon.halves import pair_product, word_of
-from snaplight.hexagon.layouts import ceil_div
 from snaplight.hexagon.qfloat import LANES
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.float_plan import FloatPlan, plan_half_product

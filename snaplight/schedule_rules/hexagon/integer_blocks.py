@@ -32,7 +32,7 @@ from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.stages import Declined, Stage, extents_of, vars_of
 from snaplight.analysis.windows import BYTES
 from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS
-from snaplight.hexagon.layouts import ACTIVATIONS_8BIT, BLOCK_BYTES, every_index, row_major
+from snaplight.hexagon.layouts import ACTIVATIONS_8BIT, BLOCK_BYTES, every_index
 from snaplight.hexagon.pointers import byte_at, word_at
 from snaplight.schedule_rules.base import Plan
 from snaplight.schedule_rules.hexagon.base import HexagonRule
@@ -158,7 +158,7 @@ def _output(stage: Stage, func: tirx.PrimFunc) -> Blocked | None:
     if not isinstance(at, ir.TensorLoad) or not _fits(stage.buffer, at.source):
         return None
     shape, expected = shape_of(at.source), np.full(math.prod(stage.shape), -1)
-    expected[_place(shape, every_index(shape))] = row_major(every_index(shape), shape)
+    expected[_place(shape, every_index(shape))] = flatten(every_index(shape), shape)
     read = _read(stage, _position(at) if guard is None else tirx.Select(guard, _position(at), index(-1)))
     is_blocked = np.array_equal(read.ravel(), expected)
     return Blocked(stage.buffer, at.source, fill=fill.value) if is_blocked else None
@@ -197,7 +197,7 @@ def _fits(blocks: Buffer, plain: Buffer) -> bool:
 
 def _place(shape: Sequence[int], at: Sequence[Any]) -> Any:
     """Where an element is when the blocks lie end to end."""
-    return row_major(LAYOUT.locate(shape, *at), LAYOUT.physical_shape(shape))
+    return flatten(LAYOUT.locate(shape, *at), LAYOUT.physical_shape(shape))
 
 
 def _position(at: ir.TensorLoad) -> Expr:
