@@ -28,7 +28,7 @@ from snaplight.analysis.widths import widen_floats, widened
 
 LANES = 4  # of a texel
 LONGEST_RUN = 32  # products that may be summed in float16 before the sum goes to float32
-MOST_STATISTICS = 3  # of a row; each takes a barrier
+MOST_STATISTICS = 3  # of a row
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tvm
 from tvm import ir, relax, tirx
@@ -18,7 +18,7 @@ APPEND = (
 CACHE = "snaplight.cache"  # (input's number): its storage, which kernels update in place
 
 
-def keep_caches(mod: tvm.IRModule, caches: Mapping[int, int]) -> tvm.IRModule:
+def keep_caches(mod: tvm.IRModule, caches: Mapping[int, int], names: Sequence[str]) -> tvm.IRModule:
     """`caches` maps inputs of `main` to outputs. The outputs go; the inputs stay, to define their lengths."""
     # Without dataflow blocks, any of its values can be returned.
     main = relax.transform.ToNonDataflow()(relax.transform.CanonicalizeBindings()(mod))["main"]
@@ -31,7 +31,7 @@ def keep_caches(mod: tvm.IRModule, caches: Mapping[int, int]) -> tvm.IRModule:
     outputs = list(result.fields) if isinstance(result, ir.Tuple) else [main.body.body]
     uses = Counter(find(main.body, ir.Var))
     appends = {
-        (concat := resolved(outputs[output])): _append(main, number, concat, uses)
+        (concat := resolved(outputs[output])): _append(main, number, names[number], concat, uses)
         for number, output in caches.items()
     }
     kept = [one for number, one in enumerate(outputs) if number not in caches.values()]
@@ -50,9 +50,9 @@ def is_packed_call(value: ir.Expr, name: str) -> bool:
     return is_call(value, "call_pure_packed") and getattr(value.args[0], "global_symbol", "") == name
 
 
-def _append(main: relax.Function, number: int, concat: ir.Expr, uses: Counter[ir.Var]) -> ir.Call:
+def _append(main: relax.Function, number: int, name: str, concat: ir.Expr, uses: Counter[ir.Var]) -> ir.Call:
     past = main.params[number]
-    refusal = f"input {number} ({past.name!r}) cannot be a cache"
+    refusal = f"input {name!r} cannot be a cache"
     parts = list(getattr(concat.args[0], "fields", [])) if is_call(concat, "concat") else []
     if len(parts) != 2 or not parts[0].same_as(past):
         raise ModelError(f"{refusal}: its output is not the input with new positions joined to its end")

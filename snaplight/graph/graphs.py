@@ -50,7 +50,7 @@ class Graph:
         if caches:
             outputs = source.outputs or _numbered(len(_results(main)))
             cached = {inputs.index(name): _position(output, outputs) for name, output in caches.items()}
-            mod = keep_caches(mod, cached)
+            mod = keep_caches(mod, cached, inputs)
             length, added = _growth(main, cached)
         may_be_empty = tuple(size for size in least if least[size] == 0 and size not in (length, added))
         sizing = Sizing(bounds, length, added, may_be_empty=may_be_empty)

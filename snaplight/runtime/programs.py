@@ -16,6 +16,11 @@ from snaplight.runtime.plan import Kernel
 # and gains nothing. It leaves a kernel alone that says it is vectorised already.
 _ALREADY_VECTORISED = "__kernel __attribute__((vec_type_hint(float4)))"
 
+# Its optimiser may give every work-item the last one's copy of a total that is kept across barriers, unless
+# the total stays in memory.
+_TOTAL = re.compile(r"^ +(float4?) (total\w*)\[\d+\];", re.MULTILINE)
+_IN_MEMORY = r"\g<0> \1* volatile \2_address = \2;"
+
 # Oclgrind ignores the -w option, and prints its count of warnings on stderr.
 _NO_WARNINGS = '#pragma clang diagnostic ignored "-Weverything"\n#line 1\n'
 
@@ -29,7 +34,10 @@ def shared_context(handle: cl.Device) -> cl.Context:
 def source_for(device: Device, kernel: Kernel) -> str:
     """The text that this device compiles."""
     if (device.driver, device.kind) == ("intel", "cpu"):
-        return re.sub(r"\b__kernel\b", _ALREADY_VECTORISED, kernel.source)
+        source = (
+            _TOTAL.sub(_IN_MEMORY, kernel.source) if kernel.source.count("barrier(") > 1 else kernel.source
+        )
+        return re.sub(r"\b__kernel\b", _ALREADY_VECTORISED, source)
     if device.driver == "oclgrind":
         return _NO_WARNINGS + kernel.source
     return kernel.source

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight.analysis.common_analysis import get_sblockrealize
 from tvm.s_tir.schedule import SBlockRV
+from tvm_ffi import StructuralKey
 
-from snaplight.analysis.expressions import Var, is_constant, variables
+from snaplight.analysis.expressions import Var, find, is_constant, loads, rewrite, variables
 from snaplight.analysis.parsing import statements
 
 
@@ -20,6 +21,36 @@ def is_list_of_nests(func: tirx.PrimFunc) -> bool:
 
     root = func.body
     return isinstance(root, s_tir.SBlockRealize) and all(map(is_nest, statements(root.block.body)))
+
+
+def with_named_extents(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Works around TVM, which cannot fuse loops of extents such as `2 * n + 1`. Each gets a name."""
+    root, loops = func.body.block, find(func.body, tirx.For)
+    inner = {loop.loop_var for loop in loops} | {one.var for one in find(root, (tirx.IterVar, tirx.Bind))}
+    compound = (one.extent for one in loops if not isinstance(one.extent, tirx.IntImm | ir.Var))
+    names = {
+        StructuralKey(one): tirx.Var("length", one.ty)
+        for one in compound
+        if not loads(one) and inner.isdisjoint(variables(one))
+    }
+    if not names:
+        return func
+
+    def name(node: tirx.For | tirx.IterVar) -> tirx.For | tirx.IterVar:
+        if isinstance(node, tirx.For):
+            length = names.get(StructuralKey(node.extent))
+            is_plain = length is not None and node.kind == tirx.ForKind.SERIAL and node.step is None
+            return tirx.For(node.loop_var, node.min, length, node.kind, node.body) if is_plain else node
+        if node.dom is None or (length := names.get(StructuralKey(node.dom.extent))) is None:
+            return node
+        return tirx.IterVar(ir.Range.from_min_extent(node.dom.min, length), node.var, node.iter_type)
+
+    binds = (tirx.Bind(length, extent.key) for extent, length in names.items())
+    body = tirx.stmt_seq(*binds, rewrite(root.body, (tirx.For, tirx.IterVar), name))
+    named = s_tir.SBlock(
+        [], [], [], root.name_hint, body, None, root.alloc_buffers, root.match_buffers, root.annotations
+    )
+    return func.with_body(s_tir.SBlockRealize([], True, named))
 
 
 def fills_plain_loops(sch: s_tir.Schedule, block: SBlockRV) -> bool:

@@ -158,3 +158,11 @@ def test_what_would_take_too_many_arguments_is_not_fused():
     x, mask = net.input(1, 5, 8), net.input(5, 5)
     y = written_norm(net, self_attention(net, x, 2, mask))
     assert "attention" not in rules(net.check(y, target=sl.target(max_function_args=4)))
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "rows in lanes"])
+def test_intels_runtime_keeps_each_rows_totals_across_barriers(packed):
+    net = Net()
+    x = net.conv(net.input(1, 3, 9, 64), 8, 1) if packed else net.input(72, 64)
+    scaled = net.Mul(net.Reciprocal(net.Sqrt(net.Add(net.ReduceMean(net.Mul(x, x), [-1]), 0.01))), x)
+    net.check(net.Softmax(net.Mul(scaled, net.random(64))), device="intel")

@@ -177,10 +177,10 @@ def test_the_stock_running_sum_needs_lockstep(monkeypatch):
 
 
 def test_fusing_fails_on_some_symbolic_extents(monkeypatch):
-    """`hide_extents`."""
+    """`with_named_extents`."""
     x = te.placeholder((te.var("n", "int32"),), name="x")
     func = prim_func(x, te.compute((3, (x.shape[0] + 2) // 6 - 2, 5), lambda i, j, k: x[i + j + k]))
     scheduled(func)
-    monkeypatch.setattr(fallback, "hide_extents", lambda body: body)
+    monkeypatch.setattr(fallback, "with_named_extents", lambda func: func)
     with pytest.raises(tvm.error.InternalError, match="padding factor"):
         scheduled(func)

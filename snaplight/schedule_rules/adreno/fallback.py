@@ -16,7 +16,6 @@ from tvm_ffi import structural_equal
 from snaplight import targets
 from snaplight.analysis.cost import LAUNCH_MICROSECONDS, WAVE, dram_microseconds
 from snaplight.analysis.expressions import Expr, Var, bytes_of, index, is_constant, loads
-from snaplight.analysis.flattening import hide_extents, show_divisions
 from snaplight.analysis.parsing import stages_of, uses_threads
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Declined
@@ -28,6 +27,7 @@ from snaplight.schedule_rules.nests import (
     is_list_of_nests,
     is_plain_reduction,
     summed_vars,
+    with_named_extents,
 )
 from snaplight.schedule_rules.sums import with_float32_sums
 from snaplight.targets import Limits, chip_of
@@ -63,15 +63,15 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         if uses_threads(matched.body):
             sch = s_tir.Schedule(matched)
         elif is_list_of_nests(matched):
-            wide = with_float32_sums(matched)
-            sch = s_tir.Schedule(wide.with_body(hide_extents(wide.body)))
+            sch = s_tir.Schedule(with_float32_sums(matched))
+            schedule_inline_blocks(sch)  # first, since it must see that a block fills its buffer
+            if not (named := with_named_extents(sch.mod["main"])).same_as(sch.mod["main"]):
+                sch = s_tir.Schedule(named)
         else:
             return s_tir.Schedule(_all_on_one_work_item(matched))
         for block in _inline_unbound(sch):
             _schedule_block(sch, block, plan.threads)
-        func = sch.mod["main"]
-        shown = show_divisions(func.body)
-        return sch if shown.same_as(func.body) else s_tir.Schedule(func.with_body(shown))
+        return sch
 
 
 def _streaming_time(func: tirx.PrimFunc, target: Target) -> float | None:

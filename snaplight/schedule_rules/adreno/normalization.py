@@ -40,7 +40,7 @@ class NormalizationPlan:
 
 
 class Normalization(AdrenoRule[RowMap, NormalizationPlan]):
-    """One launch. Work-items share a row, and meet at one barrier for each statistic."""
+    """One launch. Work-items share a row, and pool each statistic in local memory."""
 
     name = "normalization"
     knobs = ("group_tiles", "split")

@@ -33,7 +33,7 @@ class Turns:
 
 
 class Statistics:
-    """The blocks that compute them, with one barrier each. `totals` holds what stands for each result."""
+    """The blocks that compute them. `totals` holds what stands for each result."""
 
     def __init__(self, items: WorkItems) -> None:
         self._items, self._source = items, Axis.new("source", items.split.extent)
