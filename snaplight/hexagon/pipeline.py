@@ -13,7 +13,7 @@ from snaplight.hexagon.library_calls import call_library_maths, keep_vector_copi
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.stores import order_stores
-from snaplight.hexagon.tails import keep_scalar_elements, mask_odd_vectors, split_tails
+from snaplight.hexagon.tails import fill_half_comparisons, keep_scalar_elements, mask_odd_vectors, split_tails
 
 
 def lowering_passes(qfloat: bool = False) -> Pass:
@@ -57,6 +57,7 @@ def lowering_passes(qfloat: bool = False) -> Pass:
             block.RewriteUnsafeSelect(),
             on_functions(order_stores),
             on_functions(mask_odd_vectors),
+            *([on_functions(fill_half_comparisons)] if qfloat else []),
             on_functions(keep_vector_copies),
             on_functions(lower_allocations),
             loop.AnnotateEntryFunc(),

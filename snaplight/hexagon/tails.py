@@ -65,6 +65,20 @@ def keep_scalar_elements(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(flat_sequences(rewrite(func.body, tirx.BufferStore, after_a_read)))
 
 
+def fill_half_comparisons(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Works around LLVM 22, which ends the process on a minimum or maximum of 17 to 31 float16 lanes."""
+    whole = HVX_BYTES // 2
+
+    def filled(one: tirx.Min | tirx.Max) -> ir.Expr:
+        lanes = _lanes(one)
+        if dtype_of(one) != f"float16x{lanes}" or not whole // 4 < lanes < whole // 2:
+            return one
+        rest = tirx.Broadcast(tirx.const(0, "float16"), whole - lanes)
+        return _first([type(one)(_first([one.a, rest], whole), _first([one.b, rest], whole))], lanes)
+
+    return func.with_body(rewrite(func.body, (tirx.Min, tirx.Max), filled))
+
+
 def mask_odd_vectors(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """LLVM moves a vector of, say, 28 lanes in scalar pieces. A masked access of 32 is one instruction."""
 

@@ -44,6 +44,14 @@ def test_a_temporary_of_one_odd_vector(monkeypatch):
         run(func, array)
 
 
+@pytest.mark.parametrize("length", [20, 64 + 31])
+def test_a_float16_maximum_of_under_half_a_vector(length):
+    x, array = te.placeholder((length,), "float16"), random((length,), "float16")
+    ran = run(prim_func(x, topi.nn.relu(x)), array)
+    assert "scalar" in ran.kernels[0].stand_in  # so the chip's own code has float vectors
+    assert_close(ran.output, np.maximum(array, 0))
+
+
 def test_a_chain_of_tanh_grows_linearly():
     x, array = te.placeholder((9,)), random((9,))
     y, expected = x, array
