@@ -122,6 +122,10 @@ def _estimate(node, operands, noise, rng):
     if not rounds and not any(one and one.samples for one in operands):
         return [Estimate(value) for value in values]
     size = noise.products if node.op_type in PRODUCTS else noise.ordinary
+    absolute = ABSOLUTE_NOISE
+    if node.op_type == "Resize" and helper.get_node_attr_value(node, "mode") == b"linear":
+        # Its positions are float32, so their error grows along an axis.
+        absolute += 2.0**-23 * max(operands[0].value.shape[2:]) * np.abs(operands[0].value).max()
 
     def uniform(array, size):
         return (rng.random(array.shape, "float32") * 2 - 1) * np.float32(size)
@@ -135,7 +139,7 @@ def _estimate(node, operands, noise, rng):
             return evaluate(node, arrays)
         data = 1 if node.op_type in PARAMETRISED else len(arrays)
         results = evaluate(node, [*map(shaken, arrays[:data]), *arrays[data:]])
-        return [shaken(one) + uniform(one, ABSOLUTE_NOISE) for one in results]
+        return [shaken(one) + uniform(one, absolute) for one in results]
 
     samples = zip(*map(sample, range(SAMPLES)), strict=True)
     return [Estimate(*pair) for pair in zip(values, samples, strict=True)]
