@@ -66,7 +66,8 @@ class Estimate:
             return np.zeros(self.value.shape)
         spread = np.abs(np.array(self.samples, "float64") - self.value).max(axis=0)
         # At a kink, such as a ReLU's, all of an element's samples may fall on the flat side.
-        usual = np.median(spread[spread > 0]) if spread.any() else 0
+        sloping = spread[(spread > 0) & (self.value != 0)]
+        usual = np.median(sloping) if sloping.size else spread.max()
         return SPREADS * spread + usual
 
     @property
