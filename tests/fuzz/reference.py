@@ -67,7 +67,7 @@ class Estimate:
         spread = np.abs(np.array(self.samples, "float64") - self.value).max(axis=0)
         # At a kink, such as a ReLU's, all of an element's samples may fall on the flat side.
         sloping = spread[(spread > 0) & (self.value != 0)]
-        usual = np.median(sloping) if sloping.size else spread.max()
+        usual = np.median(sloping if sloping.size else spread)
         return SPREADS * spread + usual
 
     @property
