@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
-from snaplight.errors import InputError
+from snaplight.errors import InputError, LoweringError
 from snaplight.runtime.formulas import LARGEST_EXTENT, format_shape
 from snaplight.runtime.inputs import check_known
 
@@ -42,7 +42,7 @@ def bound_shapes(declared: dict[str, Shape], given: Shapes, bounds: Bounds) -> d
             raise _unfixed(name, declared[name])
         largest = [one if isinstance(one, int) else bounds.get(one, 1) for one in shape]
         if math.prod(largest) > LARGEST_EXTENT:
-            raise InputError(f"input {name!r} of shape {largest} is too large for 32-bit indices")
+            raise LoweringError(f"input {name!r} of shape {largest} is too large for 32-bit indices")
     return shapes
 
 
