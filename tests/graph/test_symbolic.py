@@ -118,3 +118,12 @@ def test_an_extent_with_a_division_and_an_offset():
         run(model, x)[0],
         (frames - frames.max(1, keepdims=True) * frames.sum(2, keepdims=True)).swapaxes(1, 2),
     )
+
+
+def test_a_concat_of_more_parts_than_arguments_along_a_symbolic_axis():
+    mod = relax_module(
+        lambda *parts: op.concat(parts, -2), **{f"x{n}": (N if n % 2 else 2, 4) for n in range(9)}
+    )
+    model = sl.compile(mod, sl.target(max_function_args=6), bounds={"n": 5})
+    parts = [random((3 if n % 2 else 2, 4), seed=n) for n in range(9)]
+    assert_close(run(model, *parts)[0], np.concatenate(parts))

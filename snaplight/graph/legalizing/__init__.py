@@ -4,10 +4,11 @@ from snaplight.graph.legalizing.attention import legalize_attention
 from snaplight.graph.legalizing.base import Legalization
 from snaplight.graph.legalizing.convs import legalize_conv, legalize_transposed_conv
 from snaplight.graph.legalizing.means import legalize_adaptive_average, legalize_layer_norm, legalize_mean
-from snaplight.graph.legalizing.movements import legalize_pad, legalize_reshape
+from snaplight.graph.legalizing.movements import legalize_concat, legalize_pad, legalize_reshape
 
 LEGALIZATIONS: dict[str, Legalization] = {
     "relax.mean": legalize_mean,
+    "relax.concat": legalize_concat,
     "relax.nn.pad": legalize_pad,
     "relax.nn.layer_norm": legalize_layer_norm,
     **dict.fromkeys(("relax.reshape", "relax.flatten", "relax.expand_dims"), legalize_reshape),

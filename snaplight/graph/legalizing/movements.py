@@ -1,4 +1,4 @@
-"""Pads and reshapes, with indices that leave the axes which do not move in sight."""
+"""Pads, reshapes and concats, in forms that fusion can follow."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import math
 from collections.abc import Sequence
 
 from tvm import ir, relax, te, tirx
+from tvm.relax import op
 from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import flatten, is_constant, unflatten
 from snaplight.graph.legalizing.base import extents, stock
 from snaplight.graph.region import static_shape
+
+MOST_SYMBOLIC_PARTS = 3
 
 
 def legalize_pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -63,3 +66,17 @@ def _equal_runs(old: list[ir.Expr], new: list[ir.Expr]) -> list[tuple[slice, sli
             cuts.append((i, j))
     cuts.append((len(old), len(new)))
     return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
+
+
+def legalize_concat(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """Along a symbolic axis, one kernel would take every part. A tree of concats keeps the arguments few."""
+    parts, shape, axis = list(getattr(call.args[0], "fields", [])), call.ty.shape, call.attrs.axis
+    if len(parts) <= MOST_SYMBOLIC_PARTS or axis is None or not isinstance(shape, relax.ShapeExpr):
+        return stock(builder, call)
+    if isinstance(shape.values[int(axis)], tirx.IntImm):
+        return stock(builder, call)
+    halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+    joined = [
+        builder.emit(legalize_concat(builder, builder.normalize(op.concat(one, axis)))) for one in halves
+    ]
+    return stock(builder, builder.normalize(op.concat(joined, axis)))
