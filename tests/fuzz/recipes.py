@@ -37,7 +37,7 @@ _LIMITS = {
         "texture_depth_limit": [16, 4, 2, 1],
         "max_num_threads": [128, 64, 48, 16, 1],
         "max_shared_memory_per_block": [4096, 1024, 128, 0],
-        "max_function_args": [16, 10, 8, 6],
+        "max_function_args": [16, 10, 8, 7],  # a quantised matmul with two sizes needs 7
     },
     "hexagon": {"num_cores": [1, 2, 3], "vtcm_capacity": [65536, 8192, 0]},
 }
