@@ -127,3 +127,9 @@ def test_a_concat_of_more_parts_than_arguments_along_a_symbolic_axis():
     model = sl.compile(mod, sl.target(max_function_args=6), bounds={"n": 5})
     parts = [random((3 if n % 2 else 2, 4), seed=n) for n in range(9)]
     assert_close(run(model, *parts)[0], np.concatenate(parts))
+
+
+def test_one_slope_along_a_symbolic_axis():
+    mod = relax_module(lambda x: op.nn.prelu(x, relax.const(np.float32([0.25])), 0), x=(N,))
+    x = random((7,))
+    assert_close(run(sl.compile(mod, bounds={"n": 9}), x)[0], np.where(x > 0, x, x / 4))

@@ -1,5 +1,6 @@
 """Rewrites the operators whose stock form would not be read a texel at a time."""
 
+from snaplight.graph.legalizing.activations import legalize_prelu
 from snaplight.graph.legalizing.attention import legalize_attention
 from snaplight.graph.legalizing.base import Legalization
 from snaplight.graph.legalizing.convs import legalize_conv, legalize_transposed_conv
@@ -9,6 +10,7 @@ from snaplight.graph.legalizing.movements import legalize_concat, legalize_pad, 
 LEGALIZATIONS: dict[str, Legalization] = {
     "relax.mean": legalize_mean,
     "relax.concat": legalize_concat,
+    "relax.nn.prelu": legalize_prelu,
     "relax.nn.pad": legalize_pad,
     "relax.nn.layer_norm": legalize_layer_norm,
     **dict.fromkeys(("relax.reshape", "relax.flatten", "relax.expand_dims"), legalize_reshape),
