@@ -107,9 +107,9 @@ def is_symbolic(*extents: int) -> bool:
 
 def ceil_div(extent: int, size: int) -> int:
     count = (extent + (size - 1)) // size
-    if isinstance(count, Extent) and count <= 1:
+    if isinstance(count, Extent) and Analyzer().const_int_bound(count.length).max_value <= 1:
         # TVM misplaces stages under a symbolic loop that it can prove runs once, so the bounds are left out.
-        return Extent(1, structural_map(count.length, (tirx.Max, _without_bound)))
+        return Extent(int(count), structural_map(count.length, (tirx.Max, _without_bound)))
     return count
 
 

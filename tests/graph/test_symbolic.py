@@ -133,3 +133,11 @@ def test_one_slope_along_a_symbolic_axis():
     mod = relax_module(lambda x: op.nn.prelu(x, relax.const(np.float32([0.25])), 0), x=(N,))
     x = random((7,))
     assert_close(run(sl.compile(mod, bounds={"n": 9}), x)[0], np.where(x > 0, x, x / 4))
+
+
+def test_a_symbolic_height_that_the_bound_makes_one():
+    weights = random((4, 4, 1, 1))
+    mod = relax_module(lambda x: op.nn.conv2d(x, relax.const(weights), strides=(3, 1)), x=(1, 4, H, 1))
+    x = random((1, 4, 2, 1))
+    model = sl.compile(mod, sl.target(max_num_threads=1), bounds={"h": 3})
+    assert_close(run(model, x)[0], conv2d(x, weights, (3, 1)))
