@@ -78,9 +78,7 @@ def match_general_reduction(func: tirx.PrimFunc) -> FusedReduction:
     earlier, last, outputs = _parts(func, stages_of(func, symbolic=True))
     if len(earlier) > MOST_STATISTICS or any(moving(one.axes) for one in earlier):
         raise Declined("it has several reductions")
-    totals = {one.buffer: tirx.Var("total", widened(dtype_of(one.buffer))) for one in earlier}
-    if not totals.keys().isdisjoint(variables([[one.indices, one.condition] for one in outputs])):
-        raise Declined("where an output goes depends on a statistic")
+    totals = totals_for(earlier, outputs)
 
     def using_totals(stage: Stage) -> Stage:
         return replace(stage, value=with_totals(stage.value, totals)) if totals else stage
@@ -93,6 +91,14 @@ def match_general_reduction(func: tirx.PrimFunc) -> FusedReduction:
     return replace(
         fuse_reduction(func, using_totals(last), list(map(using_totals, outputs))), statistics=statistics
     )
+
+
+def totals_for(statistics: Sequence[Stage], outputs: Sequence[Stage]) -> dict[Buffer, Var]:
+    """A variable for the result of each."""
+    totals = {one.buffer: tirx.Var("total", widened(dtype_of(one.buffer))) for one in statistics}
+    if not totals.keys().isdisjoint(variables([[one.indices, one.condition] for one in outputs])):
+        raise Declined("where an output goes depends on a statistic")
+    return totals
 
 
 def with_totals(value: Expr, totals: Mapping[Buffer, Var]) -> Expr:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, substitute, variables
+from snaplight.analysis.expressions import Buffer, Expr, cast, dtype_of, substitute
 from snaplight.analysis.parsing import stages_of
 from snaplight.analysis.reductions import (
     LANES,
     MOST_STATISTICS,
     Statistic,
     reductions_and_outputs,
+    totals_for,
     with_totals,
 )
 from snaplight.analysis.stages import Axis, Declined, Stage, moving
-from snaplight.analysis.widths import widen_floats, widened
+from snaplight.analysis.widths import widen_floats
 
 
 class RowFrame:
@@ -81,9 +82,7 @@ def match_row_map(func: tirx.PrimFunc) -> RowMap:
     )
     if any(len(one.axes) != len(frame.rows + frame.along) for one in outputs):
         raise Declined("an output is not a whole row")
-    totals = {one.buffer: tirx.Var("total", widened(dtype_of(one.buffer))) for one in reductions}
-    if not totals.keys().isdisjoint(variables([[one.indices, one.condition] for one in outputs])):
-        raise Declined("where an output goes depends on a statistic")
+    totals = totals_for(reductions, outputs)
 
     *order, last = outputs[0].axes
     is_summed, lane, values = last in frame.along, last, {}

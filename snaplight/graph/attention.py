@@ -9,11 +9,20 @@ from dataclasses import replace
 from tvm import ir, tirx
 
 from snaplight.analysis.attention import find_weighted_values
-from snaplight.analysis.expressions import Buffer, Expr, load, new_buffer, shape_of, substitute, variables
+from snaplight.analysis.expressions import (
+    Buffer,
+    Expr,
+    dimension_of,
+    load,
+    new_buffer,
+    shape_of,
+    substitute,
+    variables,
+)
 from snaplight.analysis.extents import ceil_div, is_symbolic
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Declined, Fold, Stage, axes_for, moving, vars_of
-from snaplight.graph.contractions import is_product_of_loads
+from snaplight.graph.contractions import is_product_of_loads, spans
 from snaplight.graph.region import Region, is_too_large, like_buffer, readers_of
 
 MOST_STAGES = 32  # from one product to the other
@@ -36,7 +45,7 @@ def fuse_attention(region: Region, most_arguments: int) -> None:
                     replaced |= {stage: [] for stage in members} | {
                         members[-1]: _fused(members, makers, region)
                     }
-    region.stages = [new for stage in region.stages for new in replaced.get(stage, [stage])]
+    region.replace_stages(replaced)
 
 
 def _is_product(stage: Stage) -> bool:
@@ -108,14 +117,9 @@ def _fused(members: Sequence[Stage], makers: Mapping[Buffer, Stage], region: Reg
 
 
 def _dimension(at: ir.TensorLoad, axis: Axis) -> int:
-    uses = [n for n, position in enumerate(at.indices) if axis.var in variables(position)]
-    if (
-        len(uses) != 1
-        or not at.indices[uses[0]].same_as(axis.var)
-        or shape_of(at.source)[uses[0]] != axis.extent
-    ):
+    if not spans(at, axis):
         raise Declined("its heads are not vectors")
-    return uses[0]
+    return dimension_of(at, axis.var)
 
 
 def _operand(source: Buffer, makers: Mapping[Buffer, Stage]) -> tuple[Stage, float]:

@@ -54,16 +54,16 @@ def find_contraction(stage: Stage, constants: Container[Buffer]) -> Contraction 
     if not (is_sum and is_product_of_loads(term) and dtype_of(term) == "float32"):
         return None
     data, weight = sorted((term.a, term.b), key=lambda at: at.source in constants)
-    feature = next((axis for axis in reversed(stage.axes) if _spans(weight, axis)), None)
+    feature = next((axis for axis in reversed(stage.axes) if spans(weight, axis)), None)
     if feature is None or is_symbolic(feature.extent, volume(stage.reduce_axes)):
         return None
     grouped = [n for n, at in enumerate(data.indices) if feature.var in variables(at)]
     for position in grouped or range(len(data.indices)):
         names = variables(data.indices[position])
         channel = next(
-            (axis for axis in stage.reduce_axes if axis.var in names and _spans(weight, axis)), None
+            (axis for axis in stage.reduce_axes if axis.var in names and spans(weight, axis)), None
         )
-        if not grouped and channel and _spans(data, channel):
+        if not grouped and channel and spans(data, channel):
             return Contraction(stage, data, weight, weight.source in constants, feature, channel, position)
         channel = channel if channel and channel.extent > 1 else None
         if len(grouped) == 1 and _groups_are_whole_texels(stage, data, position, feature, channel):
@@ -71,7 +71,7 @@ def find_contraction(stage: Stage, constants: Container[Buffer]) -> Contraction 
     return None
 
 
-def _spans(at: ir.TensorLoad, axis: Axis) -> bool:
+def spans(at: ir.TensorLoad, axis: Axis) -> bool:
     """Whether the axis is, by itself, exactly one index of the load, and covers that whole dimension."""
     uses = [
         (one, n) for one, n in zip(at.indices, shape_of(at.source), strict=True) if axis.var in variables(one)

@@ -27,7 +27,7 @@ def fuse_normalizations(region: Region, most_arguments: int) -> None:
                 and region.arguments(members) <= most_arguments
             ):
                 replaced |= {stage: [] for stage in members} | {members[-1]: _fused(members, region)}
-    region.stages = [new for stage in region.stages for new in replaced.get(stage, [stage])]
+    region.replace_stages(replaced)
 
 
 def _is_statistic(stage: Stage, region: Region) -> bool:

@@ -19,13 +19,12 @@ from snaplight.analysis.expressions import (
     loads,
     new_buffer,
     rewrite,
-    shape_of,
     substitute,
     variables,
 )
 from snaplight.analysis.reductions import LANES
 from snaplight.analysis.stages import Axis, Stage, axes_for, moving, vars_of
-from snaplight.graph.contractions import Contraction, find_contraction
+from snaplight.graph.contractions import Contraction, find_contraction, spans
 from snaplight.graph.movements import is_movement
 from snaplight.graph.precision import largest_magnitude
 from snaplight.graph.region import Region, readers_of
@@ -56,7 +55,7 @@ def merge_projections(region: Region) -> None:
         if len(group) > 1 and _are_balanced(group, region):
             replaced |= {stage: [] for one in group for stage in (one.contraction.stage, one.result)}
             replaced[group[0].contraction.stage] = _merged(group, region)
-    region.stages = [new for stage in region.stages for new in replaced.get(stage, [stage])]
+    region.replace_stages(replaced)
 
 
 def _projection(
@@ -83,9 +82,7 @@ def _projection(
 
 
 def _is_by_feature(at: ir.TensorLoad, feature: Axis, region: Region) -> bool:
-    uses = [n for n, position in enumerate(at.indices) if feature.var in variables(position)]
-    is_whole = len(uses) == 1 and at.indices[uses[0]].same_as(feature.var)
-    return at.source in region.constants and is_whole and shape_of(at.source)[uses[0]] == feature.extent
+    return at.source in region.constants and spans(at, feature)
 
 
 def _bias(stage: Stage, source: Buffer, region: Region) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -136,6 +136,9 @@ class Region:
         """How many tensors a kernel takes that computes these stages and stores one."""
         read = {source for stage in stages for source in stage.inlining(self.decoders).sources}
         return len(read - {stage.buffer for stage in stages}) + 1
+
+    def replace_stages(self, replaced: Mapping[Stage, Sequence[Stage]]) -> None:
+        self.stages = [new for stage in self.stages for new in replaced.get(stage, [stage])]
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
