@@ -68,9 +68,8 @@ class Attention(AdrenoRule[TiledAttention, AttentionPlan]):
                 expand(sch, place(sch, name, stage, outermost[chunked.operands[name]]).values())
                 continue
             if name == "running":
-                sch.merge(
-                    sch.get_loops(name)[0], group
-                )  # `compute_at` cannot place several stores to a buffer
+                # `compute_at` cannot place several stores to a buffer.
+                sch.merge(sch.get_loops(name)[0], group)
             elif name != "store":
                 place(sch, name, stage, outermost["running"] if chunked.chunk in stage.axes else group)
             loops = own_loops(sch, name, stage)

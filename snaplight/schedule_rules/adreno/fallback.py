@@ -62,6 +62,7 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
         check_indexable(matched)
         if uses_threads(matched.body):
             sch = s_tir.Schedule(matched)
+            _inline_unbound(sch)
         elif is_list_of_nests(matched):
             sch = s_tir.Schedule(with_float32_sums(matched))
             schedule_inline_blocks(sch)  # first, since it must see that a block fills its buffer
@@ -69,7 +70,7 @@ class Fallback(AdrenoRule[tirx.PrimFunc, FallbackPlan]):
                 sch = s_tir.Schedule(named)
         else:
             return s_tir.Schedule(_all_on_one_work_item(matched))
-        for block in _inline_unbound(sch):
+        for block in top_blocks(sch):
             _schedule_block(sch, block, plan.threads)
         return sch
 

@@ -66,17 +66,13 @@ class Normalization(AdrenoRule[RowMap, NormalizationPlan]):
 
     def schedule(self, matched: RowMap, plan: NormalizationPlan) -> s_tir.Schedule:
         items = WorkItems(matched.rows, {}, plan.group, splits_are_neighbours=matched.rows_are_contiguous)
-        turns = Turns(
-            items, matched.along, tirx.max(items.hold(items.split.var), 0)
-        )  # so that divisions need no sign
+        turns = Turns(items, matched.along, items.held_split())
         statistics = Statistics(items)
         for statistic in matched.statistics:
             statistics.add(statistic, turns, items.position(), matched.lane, matched.is_lane_summed)
         axes = (*items.work_item, turns.step, turns.turn, matched.lane)
-        values, tests = (
-            items.position() | turns.position | statistics.totals,
-            [*items.owned([])[1], turns.exists],
-        )
+        values = items.position() | turns.position | statistics.totals
+        tests = [*items.owned([])[1], turns.exists]
         stores = [one.substituting(values, axes).only_if(tests) for one in matched.outputs]
 
         blocks = {"origin": items.held, **statistics.blocks, "store": stores}

@@ -10,13 +10,13 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from snaplight.analysis.cost import READS_IN_FLIGHT, Grid, Work, estimate_microseconds
-from snaplight.analysis.expressions import cast, dtype_of, substitute, unflatten
-from snaplight.analysis.extents import ceil_div
+from snaplight.analysis.expressions import cast, dtype_of, substitute
 from snaplight.analysis.reductions import FusedReduction, match_general_reduction
-from snaplight.analysis.stages import Axis, Fold, vars_of, volume
+from snaplight.analysis.stages import Fold, volume
 from snaplight.analysis.widths import widen_floats
 from snaplight.records import Data
 from snaplight.schedule_rules.adreno.base import AdrenoRule
+from snaplight.schedule_rules.adreno.statistics import Turns
 from snaplight.schedule_rules.adreno.tiles import Tiles
 from snaplight.schedule_rules.adreno.traffic import WORD_BYTES, store_words, traffic_of
 from snaplight.schedule_rules.adreno.work_items import START_OPERATIONS, WorkGroup, expand, group_sizes
@@ -68,30 +68,18 @@ class Reduction(AdrenoRule[FusedReduction, ReductionPlan]):
         return dict(zip(self.knobs, plan.group[:2], strict=True))
 
     def schedule(self, matched: FusedReduction, plan: ReductionPlan) -> s_tir.Schedule:
-        fold, splits, terms = matched.fold, plan.group.splits, volume(matched.fold.axes)
-        tiles = Tiles(matched, {}, plan.group)
-        step, unrolled = (
-            Axis.new("step", ceil_div(terms, splits * plan.unroll)),
-            Axis.new("term", plan.unroll),
-        )
-        # Neighbouring work-items take neighbouring terms.
-        first = (
-            tirx.max(tiles.hold(tiles.split.var), 0) if splits > 1 else 0
-        )  # so that divisions need no sign
-        number = (step.var * plan.unroll + unrolled.var) * splits + first
-        position = zip(
-            vars_of(fold.axes), unflatten(number, [axis.extent for axis in fold.axes]), strict=True
-        )
-        term = substitute(widen_floats(matched.term), tiles.position() | dict(position))
+        fold, tiles = matched.fold, Tiles(matched, {}, plan.group)
+        turns = Turns(tiles, fold.axes, tiles.held_split() if plan.group.splits > 1 else 0, plan.unroll)
+        term = substitute(widen_floats(matched.term), tiles.position() | turns.position)
         identity = cast(fold.identity, dtype_of(term))
-        if terms % (splits * plan.unroll):
-            term = tirx.if_then_else(number < terms, term, identity)
-        sums = tiles.stage("sum", tiles.outputs, term, Fold((step, unrolled), fold.combine, identity))
+        if turns.exists is not None:
+            term = tirx.if_then_else(turns.exists, term, identity)
+        sums = tiles.stage("sum", tiles.outputs, term, Fold((turns.step, turns.turn), fold.combine, identity))
 
         sch, loops = tiles.schedule({"sum": [sums]})
-        sch.reorder(loops[step], loops[unrolled], loops[matched.lane])
-        expand(sch, [loops[unrolled], loops[matched.lane]])
-        return tiles.finish(sch, {"sum": loops[step]})
+        sch.reorder(loops[turns.step], loops[turns.turn], loops[matched.lane])
+        expand(sch, [loops[turns.turn], loops[matched.lane]])
+        return tiles.finish(sch, {"sum": loops[turns.step]})
 
 
 def shared_groups(terms: int, item_bytes: int, limits: Limits) -> list[WorkGroup]:

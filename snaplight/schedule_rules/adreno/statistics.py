@@ -19,9 +19,11 @@ from snaplight.schedule_rules.adreno.work_items import WorkItems, expand, place,
 class Turns:
     """How the work-items of a tile take turns along some axes, a few texels a step."""
 
-    def __init__(self, items: WorkItems, along: Sequence[Axis], own: Expr) -> None:
+    def __init__(
+        self, items: WorkItems, along: Sequence[Axis], own: Expr, most: int = READS_IN_FLIGHT
+    ) -> None:
         texels, splits = volume(along), items.split.extent
-        self.turn = Axis.new("turn", min(READS_IN_FLIGHT, ceil_div(int(texels), splits)))
+        self.turn = Axis.new("turn", min(most, ceil_div(int(texels), splits)))
         self.step = Axis.new("step", ceil_div(texels, splits * self.turn.extent))
         number = (self.step.var * self.turn.extent + self.turn.var) * splits + own
         self.exists = number < texels if texels % (splits * self.turn.extent) else None

@@ -98,6 +98,10 @@ class WorkItems:
         self.held.append(stage := self.stage("origin", [], value))
         return read(stage)
 
+    def held_split(self) -> Expr:
+        """Which of its tile's work-items this is. It is plainly not negative, so divisions need no sign."""
+        return tirx.max(self.hold(self.split.var), 0)
+
     def position(self, *moved: Axis) -> dict[Var, Expr]:
         """The axes at the tile's origin, or for those that are `moved`, within the tile. For reads."""
         position = {axis.var: start for axis, start in self.origin.items()}
