@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.sym import Analyzer
 from tvm_ffi import structural_map, structural_walk
 
-from snaplight.analysis.extents import Extent, extent_of, size_range, sizes_in
+from snaplight.analysis.extents import SymbolicExtent, extent_of, size_range, sizes_in
 
 Node = TypeVar("Node")
 Expr: TypeAlias = ir.Expr
@@ -32,7 +32,7 @@ def dtype_of(expr: Expr) -> str:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    """A symbolic dimension is an `Extent`."""
+    """A symbolic dimension is an `SymbolicExtent`."""
     return tuple(map(extent_of, buffer.shape))
 
 
@@ -49,7 +49,7 @@ def new_buffer(name: str, shape: Sequence[int | Expr], dtype: str, scope: str = 
 
 
 def index(value: int | Expr) -> Expr:
-    if isinstance(value, Extent):
+    if isinstance(value, SymbolicExtent):
         return value.length
     return tirx.IntImm("int32", value) if isinstance(value, int) else value
 
@@ -114,11 +114,15 @@ def substitute(root: Node, values: Mapping[Var, int | Expr]) -> Node:
 
 def analyzer_for(extents: Mapping[Var, int]) -> Analyzer:
     analyzer = Analyzer()
-    if lengths := [extent.length for extent in extents.values() if isinstance(extent, Extent)]:
+    if lengths := [extent.length for extent in extents.values() if isinstance(extent, SymbolicExtent)]:
         for size in sizes_in(lengths):
             analyzer.bind(size, size_range(size))
     for var, extent in extents.items():
-        end = cast(extent.length, dtype_of(var)) if isinstance(extent, Extent) else tirx.const(extent, var.ty)
+        end = (
+            cast(extent.length, dtype_of(var))
+            if isinstance(extent, SymbolicExtent)
+            else tirx.const(extent, var.ty)
+        )
         analyzer.bind(var, ir.Range(tirx.const(0, var.ty), end))
     return analyzer
 

@@ -15,7 +15,7 @@ BOUNDS = "tir_var_upper_bound"  # TVM's attribute of a function, by a variable's
 NOMINAL = 128  # the size that an unbounded variable is planned for
 
 
-class Extent(int):
+class SymbolicExtent(int):
     """To Python it is its bound, which plans and storage go by. To TVM it is its `length`.
 
     It equals only an extent of the same length. Sums, products, and subtracting or dividing by a number
@@ -24,7 +24,7 @@ class Extent(int):
 
     length: ir.Expr  # int32
 
-    def __new__(cls, bound: int, length: ir.Expr) -> Extent:
+    def __new__(cls, bound: int, length: ir.Expr) -> SymbolicExtent:
         made = super().__new__(cls, bound)
         made.length = length
         return made
@@ -33,7 +33,7 @@ class Extent(int):
         return self.length
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Extent):
+        if not isinstance(other, SymbolicExtent):
             return False
         return structural_equal(self.length, other.length) or Analyzer().can_prove_equal(self, other)
 
@@ -67,11 +67,11 @@ class Extent(int):
     def _with(self, operation: Callable[[Any, Any], Any], other: Any, neutral: int) -> Any:
         if not isinstance(other, int):
             return NotImplemented
-        if isinstance(other, Extent) and operation in (operator.sub, operator.floordiv):
+        if isinstance(other, SymbolicExtent) and operation in (operator.sub, operator.floordiv):
             self._refuse()
         if other == neutral:
             return self
-        return Extent(operation(int(self), int(other)), operation(self.length, other))
+        return SymbolicExtent(operation(int(self), int(other)), operation(self.length, other))
 
 
 def extent_of(length: ir.Expr) -> int:
@@ -81,7 +81,7 @@ def extent_of(length: ir.Expr) -> int:
     for size in sizes_in(structural_map(length, (tirx.Max, _at_bound))):
         analyzer.bind(size, size_range(size, NOMINAL + 1))
     # At least 2, or it would pass for an axis of one point.
-    return Extent(max(2, analyzer.const_int_bound(length).max_value), length)
+    return SymbolicExtent(max(2, analyzer.const_int_bound(length).max_value), length)
 
 
 def bounded_size(size: ir.Var, bound: int) -> ir.Expr:
@@ -102,14 +102,14 @@ def _without_bound(expr: tirx.Max) -> ir.Expr:
 
 
 def is_symbolic(*extents: int) -> bool:
-    return any(isinstance(extent, Extent) for extent in extents)
+    return any(isinstance(extent, SymbolicExtent) for extent in extents)
 
 
 def ceil_div(extent: int, size: int) -> int:
     count = (extent + (size - 1)) // size
-    if isinstance(count, Extent) and Analyzer().const_int_bound(count.length).max_value <= 1:
+    if isinstance(count, SymbolicExtent) and Analyzer().const_int_bound(count.length).max_value <= 1:
         # TVM misplaces stages under a symbolic loop that it can prove runs once, so the bounds are left out.
-        return Extent(int(count), structural_map(count.length, (tirx.Max, _without_bound)))
+        return SymbolicExtent(int(count), structural_map(count.length, (tirx.Max, _without_bound)))
     return count
 
 

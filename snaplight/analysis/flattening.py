@@ -15,11 +15,10 @@ _HIDDEN = "snaplight_hidden"
 
 
 def hide_divisions(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(body, (tirx.FloorDiv, tirx.FloorMod), _hidden)
+    def hide(value: Expr) -> Expr:
+        return tirx.call_pure_extern(dtype_of(value), _HIDDEN, value)
 
-
-def _hidden(value: Expr) -> Expr:
-    return tirx.call_pure_extern(dtype_of(value), _HIDDEN, value)
+    return rewrite(body, (tirx.FloorDiv, tirx.FloorMod), hide)
 
 
 def show_divisions(body: tirx.Stmt) -> tirx.Stmt:

@@ -12,9 +12,7 @@ from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import ModelError
 
-APPEND = (
-    "snaplight.append"  # (input's number, axis, length so far, new positions): the cache, with them added
-)
+APPEND = "snaplight.append"  # (input's number, axis, length so far, new positions): the longer cache
 CACHE = "snaplight.cache"  # (input's number): its storage, which kernels update in place
 
 

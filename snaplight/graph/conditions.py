@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tvm import ir, relax
 
 from snaplight.analysis.expressions import find
 from snaplight.graph.formulas import NoFormula, formula_of
+from snaplight.graph.tensors import dimensions_of
 from snaplight.runtime.formulas import Extent, combine
 
 LOWER_BOUNDS = "tir_var_lower_bound"  # TVM's attribute, by a variable's name
@@ -17,11 +18,11 @@ LOWER_BOUNDS = "tir_var_lower_bound"  # TVM's attribute, by a variable's name
 
 def conditions_of(main: relax.Function) -> Iterator[Extent]:
     """What it needs of its inputs' sizes. Call it before TVM's passes, which drop a cast from `m` to `n`."""
-    sizes = sizes_of(main)
+    sizes = size_names(main)
     for size, least in least_sizes(main).items():
         yield combine("<=", least, size)
     for cast in find(main, relax.MatchCast):
-        for wanted, real in zip(extents_of(cast.ty), extents_of(cast.value.ty), strict=False):
+        for wanted, real in zip(dimensions_of(cast.ty), dimensions_of(cast.value.ty), strict=False):
             with contextlib.suppress(NoFormula):
                 if (left := formula_of(real, sizes)) != (right := formula_of(wanted, sizes)):
                     yield combine("==", left, right)
@@ -29,16 +30,13 @@ def conditions_of(main: relax.Function) -> Iterator[Extent]:
 
 def least_sizes(main: relax.Function) -> dict[str, int]:
     """Those that it states."""
-    names = set(sizes_of(main).values())
+    names = set(size_names(main).values())
     return {
         str(size): int(least) for size, least in main.attrs.get(LOWER_BOUNDS, {}).items() if size in names
     }
 
 
-def sizes_of(main: relax.Function) -> dict[ir.Expr, Any]:
-    return {one: one.name for param in main.params for one in extents_of(param.ty) if isinstance(one, ir.Var)}
-
-
-def extents_of(ty: ir.Type) -> Sequence[ir.Expr]:
-    """Of a tensor's type or a shape's, if it states them."""
-    return getattr(getattr(ty, "shape", ty), "values", None) or ()
+def size_names(main: relax.Function) -> dict[ir.Expr, Any]:
+    return {
+        one: one.name for param in main.params for one in dimensions_of(param.ty) if isinstance(one, ir.Var)
+    }

@@ -249,9 +249,7 @@ class _Fuser:
         if stage.buffer in kernel.members or (place and place.channels not in (None, kernel.layout.channels)):
             return False
         stage = stage.inlining({at.source: kernel.members[at.source] for at in reads})
-        decoded = [self.region.decoders[one] for one in kernel.sources if one in self.region.decoders]
-        arguments = len({*kernel.sources, *stage.sources, *kernel.members}) + 1
-        arguments += sum(len(decoder.sources) - 1 for decoder in decoded)
+        arguments = len(self.region.stored_as([*kernel.sources, *stage.sources, *kernel.members])) + 1
         if arguments > self.most_arguments or len(kernel.members) >= MOST_MEMBERS or is_too_large(stage):
             return False
         kernel.members[stage.buffer] = stage

@@ -12,13 +12,14 @@ from tvm.target import Target
 
 from snaplight.errors import InputError, ModelError
 from snaplight.graph.caches import keep_caches
-from snaplight.graph.conditions import conditions_of, extents_of, least_sizes, sizes_of
+from snaplight.graph.conditions import conditions_of, least_sizes, size_names
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.inspections import answer_inspections
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import to_kernels
 from snaplight.graph.shapes import Bounds, Caches, Shapes
 from snaplight.graph.sources import OnnxSource, RelaxSource
+from snaplight.graph.tensors import dimensions_of
 from snaplight.runtime.formulas import Extent
 from snaplight.runtime.sizing import Sizing
 
@@ -89,9 +90,9 @@ def _position(output: str, outputs: Sequence[str]) -> int:
 
 def _growth(main: relax.Function, cached: Mapping[int, int]) -> tuple[str, Extent]:
     """The size that is the caches' length, and how much a run adds to it."""
-    found, sizes = set(), sizes_of(main)
+    found, sizes = set(), size_names(main)
     for before, after in cached.items():
-        pairs = zip(extents_of(main.params[before].ty), extents_of(_results(main)[after]), strict=True)
+        pairs = zip(dimensions_of(main.params[before].ty), dimensions_of(_results(main)[after]), strict=True)
         length, longer = next(pair for pair in pairs if pair[0] in sizes)
         try:
             found.add((sizes[length], formula_of(Analyzer().simplify(longer - length), sizes)))

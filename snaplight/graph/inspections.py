@@ -11,7 +11,7 @@ from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import cast, dtype_of, find, index, rewrite
 from snaplight.errors import ModelError
-from snaplight.graph.region import tensor_dtype
+from snaplight.graph.tensors import tensor_dtype
 
 _PREFIX = "relax.inspect.tensor_"
 # From a tensor's extents, its element type and the axis that is asked about.

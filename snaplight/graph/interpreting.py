@@ -12,10 +12,10 @@ from tvm import ir, relax, te, tirx
 from snaplight.analysis.expressions import is_call
 from snaplight.errors import ModelError
 from snaplight.graph.caches import CACHE, is_packed_call
-from snaplight.graph.conditions import extents_of, sizes_of
+from snaplight.graph.conditions import size_names
 from snaplight.graph.formulas import NoFormula, formula_of
 from snaplight.graph.launches import PlanBuilder, Tensor
-from snaplight.graph.region import array_of, tensor_dtype
+from snaplight.graph.tensors import array_of, dimensions_of, tensor_dtype
 from snaplight.runtime.formulas import Extent, combine
 from snaplight.runtime.replay import Progress
 
@@ -27,7 +27,7 @@ class Interpreter:
 
     def __init__(self, builder: PlanBuilder, mod: tvm.IRModule, cached: Collection[int]) -> None:
         self._builder, self._mod, self._main = builder, mod, mod["main"]
-        self._values = sizes_of(self._main)
+        self._values = size_names(self._main)
         self.inputs: dict[int, Tensor] = {}  # by the parameter's position
         self.caches: dict[int, Tensor] = {}
         for position, param in enumerate(self._main.params):
@@ -97,7 +97,7 @@ class Interpreter:
     def _match(self, ty: ir.Type, value: Any) -> None:
         """A cast names the extents that are new, and has each run check the others."""
         real = value.shape if isinstance(value, Tensor) else value
-        for wanted, extent in zip(extents_of(ty), real, strict=False):
+        for wanted, extent in zip(dimensions_of(ty), real, strict=False):
             if isinstance(wanted, ir.Var):
                 self._values.setdefault(wanted, extent)
             if (known := self._evaluate(wanted)) != extent:

@@ -15,6 +15,7 @@ from snaplight.analysis.expressions import Buffer, cast, dtype_of, find, load, n
 from snaplight.analysis.parsing import read_stages
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, axes_for, vars_of
 from snaplight.analysis.widths import FLOAT16_MAX, widen_floats, widened
+from snaplight.graph.tensors import array_of, tensor_dtype
 
 Value: TypeAlias = Buffer | tuple[Buffer, ...]
 MOST_NODES = 600  # in one inlined expression
@@ -88,9 +89,7 @@ class Region:
     texel_axes: dict[Buffer, int] = field(default_factory=dict)  # along which a reduction wants it packed
     values: dict[ir.Expr, Value] = field(default_factory=dict)
     inner: set[Buffer] = field(default_factory=set)  # reductions that only the next kernel uses, and computes
-    decoders: dict[Buffer, Stage] = field(
-        default_factory=dict
-    )  # of weights that are decoded as they are read
+    decoders: dict[Buffer, Stage] = field(default_factory=dict)  # of weights that are decoded when read
     caches: dict[Buffer, Cache] = field(default_factory=dict)
 
     @property
@@ -134,8 +133,16 @@ class Region:
 
     def arguments(self, stages: Sequence[Stage]) -> int:
         """How many tensors a kernel takes that computes these stages and stores one."""
-        read = {source for stage in stages for source in stage.inlining(self.decoders).sources}
+        read = self.stored_as(source for stage in stages for source in stage.sources)
         return len(read - {stage.buffer for stage in stages}) + 1
+
+    def stored_as(self, buffers: Iterable[Buffer]) -> set[Buffer]:
+        """The tensors that hold these. A decoded weight is its packed values, its scales and its zeros."""
+        return {
+            part
+            for one in buffers
+            for part in (self.decoders[one].sources if one in self.decoders else [one])
+        }
 
     def replace_stages(self, replaced: Mapping[Stage, Sequence[Stage]]) -> None:
         self.stages = [new for stage in self.stages for new in replaced.get(stage, [stage])]
@@ -145,7 +152,7 @@ class Region:
         for stage in reversed(self.stages):
             if stage.buffer in needed:
                 kept.append(stage)
-                needed.update(stage.inlining(self.decoders).sources, stage.sources)
+                needed.update(self.stored_as(stage.sources), stage.sources)
         self.stages = kept[::-1]
         self.constants = {buffer: array for buffer, array in self.constants.items() if buffer in needed}
 
@@ -187,20 +194,3 @@ def is_too_large(stage: Stage) -> bool:
 
 def like_buffer(buffer: Buffer, name: str) -> Buffer:
     return new_buffer(name, shape_of(buffer), dtype_of(buffer))
-
-
-def tensor_dtype(ty: relax.TensorType) -> str:
-    return str(ty.dtype.dtype if isinstance(ty.dtype, ir.PrimType) else ty.dtype)
-
-
-def static_shape(ty: ir.Type) -> list[int] | None:
-    """None unless it is a tensor's type, and every extent is known."""
-    shape = getattr(ty, "shape", None)
-    if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(n, tirx.IntImm) for n in shape.values):
-        return None
-    return [extent.value for extent in shape.values]
-
-
-def array_of(constant: ir.GenericConst) -> np.ndarray:
-    """A view, not a copy."""
-    return np.from_dlpack(constant.value)

@@ -9,11 +9,11 @@ import tvm
 from tvm import ir, relax, te, tirx, topi
 from tvm.ir.transform import module_pass
 
-from snaplight.analysis.expressions import is_call
+from snaplight.analysis.expressions import find, is_call
 from snaplight.analysis.extents import INT32_MAX, extent_of
 from snaplight.analysis.stages import Declined
-from snaplight.graph.region import tensor_dtype
 from snaplight.graph.sizes import Sizes
+from snaplight.graph.tensors import tensor_dtype
 
 BLOCK = 32  # terms of one sum
 MOST_UNBLOCKED = 128  # a shorter axis is summed directly, which saves two launches
@@ -23,7 +23,7 @@ MOST_UNBLOCKED = 128  # a shorter axis is summed directly, which saves two launc
 def sum_in_blocks(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     rewriter = _Rewriter(mod.clone())
     for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
+        if isinstance(func, relax.Function) and any(is_call(one, "cumsum") for one in find(func, ir.Call)):
             rewriter.sizes = Sizes(func)
             rewriter.builder_.update_func(name, rewriter.visit_expr(func))
     return rewriter.builder_.get()

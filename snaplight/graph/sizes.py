@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import Expr, Var, cast, dtype_of, substitute
 from snaplight.analysis.extents import BOUNDS, bounded_size, sizes_in
 from snaplight.analysis.stages import Declined
+from snaplight.graph.tensors import dimensions_of
 
 
 class Sizes:
@@ -37,7 +36,7 @@ class Sizes:
         values: dict[Var, Expr] = {}
         for param, argument in zip(func.params, given, strict=True):
             own, passed = (
-                (param.shape, _dimensions(argument)) if tirx.is_buffer_var(param) else ([param], [argument])
+                (param.shape, dimensions_of(argument)) if tirx.is_buffer_var(param) else ([param], [argument])
             )
             pairs = zip(own, passed, strict=False)
             values |= {
@@ -49,8 +48,3 @@ class Sizes:
         if not values.keys() >= set(sizes_in(shapes)):
             raise Declined("a dimension does not follow from the arguments")
         return values
-
-
-def _dimensions(ty: ir.Type) -> Sequence[Expr]:
-    shape = getattr(ty, "shape", None)
-    return shape.values if isinstance(shape, relax.ShapeExpr) else []

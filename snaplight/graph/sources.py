@@ -19,8 +19,8 @@ from snaplight.analysis.expressions import cast, dtype_of, find, index, variable
 from snaplight.analysis.extents import BOUNDS
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx, onnx_inputs, read_onnx
-from snaplight.graph.region import tensor_dtype
 from snaplight.graph.shapes import Bounds, Derived, Shape, Shapes, bound_shapes
+from snaplight.graph.tensors import tensor_dtype
 
 MOST_OPERATORS = 100_000  # which take minutes to compile
 

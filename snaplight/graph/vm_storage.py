@@ -18,7 +18,7 @@ from tvm_ffi import StructuralKey
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.analysis.reductions import LANES
 from snaplight.errors import LoweringError
-from snaplight.graph.region import static_shape, tensor_dtype
+from snaplight.graph.tensors import static_shape, tensor_dtype
 from snaplight.runtime.sharing import round_up
 from snaplight.targets import Limits
 from snaplight.texture.scopes import GLOBAL, LEAST_RANK, TEXEL_DTYPES, TEXTURE, image_extents, is_texture

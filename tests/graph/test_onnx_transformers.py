@@ -9,7 +9,7 @@ from tvm_ffi import structural_walk
 import snaplight as sl
 from snaplight.errors import ModelError
 from snaplight.graph.onnx_import import import_onnx
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 from tests.graph.nets import reference
 from tests.graph.onnx_texts import RNG, check, parse, random_feeds, weight
 from tests.support import assert_close, run

@@ -9,7 +9,7 @@ from tvm.relax import op
 from tvm.sym import Analyzer
 
 from snaplight.errors import ModelError
-from snaplight.graph.region import tensor_dtype
+from snaplight.graph.tensors import tensor_dtype
 
 
 def legalize_attention(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:

@@ -11,7 +11,7 @@ from tvm.relax import op
 from snaplight.analysis.expressions import flatten, unflatten
 from snaplight.analysis.reductions import LANES
 from snaplight.graph.legalizing.base import Legalization, extents, stock
-from snaplight.graph.region import static_shape
+from snaplight.graph.tensors import static_shape
 
 LAYOUTS = ("data_layout", "kernel_layout", "out_layout")
 

@@ -8,7 +8,7 @@ from tvm import ir, relax, te, tirx
 from tvm.relax import op
 
 from snaplight.graph.legalizing.base import extents, stock
-from snaplight.graph.region import static_shape, tensor_dtype
+from snaplight.graph.tensors import static_shape, tensor_dtype
 
 
 def legalize_adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:

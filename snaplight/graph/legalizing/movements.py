@@ -12,7 +12,7 @@ from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import flatten, is_constant, unflatten
 from snaplight.graph.legalizing.base import extents, stock
-from snaplight.graph.region import static_shape
+from snaplight.graph.tensors import static_shape
 
 MOST_SYMBOLIC_PARTS = 3
 

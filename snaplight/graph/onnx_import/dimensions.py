@@ -48,7 +48,7 @@ def variables_of(graph: onnx.GraphProto, shapes: Mapping[str, Shape], bounds: Bo
     ]
 
 
-def extents_of(
+def input_extents(
     declared: Mapping[str, Shape], shapes: Mapping[str, Shape], variables: list[Variable]
 ) -> dict[str, tuple[Extent, ...]]:
     """A name in a sum is a variable, or else a declared dimension that `shapes` has fixed or renamed."""

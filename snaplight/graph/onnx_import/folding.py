@@ -24,7 +24,7 @@ from snaplight.graph.onnx_import.sizes import (
     larger,
     smaller,
 )
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 
 MOST_SIZES = 64  # elements: a larger tensor is data
 MOST_MADE = 2**26  # elements: a larger result of smaller constants is left for kernels to compute

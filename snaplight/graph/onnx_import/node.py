@@ -13,7 +13,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
 from snaplight.graph.onnx_import.dtypes import check_dtype
 from snaplight.graph.onnx_import.sizes import Size, Unsettled, from_tir, is_fixed, to_tir
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 
 CONTRIB = "com.microsoft"  # the domain of onnxruntime's own operators
 TVM_CONVERTERS = _get_convert_map()

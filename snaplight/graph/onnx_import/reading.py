@@ -16,7 +16,7 @@ from onnx.external_data_helper import (
 )
 
 from snaplight.errors import ModelError, first_line
-from snaplight.graph.onnx_import.dimensions import extents_of, variables_of, with_sums_marked
+from snaplight.graph.onnx_import.dimensions import input_extents, variables_of, with_sums_marked
 from snaplight.graph.onnx_import.dtypes import DTYPES
 from snaplight.graph.onnx_import.walk import convert_graph
 from snaplight.graph.shapes import ANY_RANK, UNNAMED, Bounds, Shape, Shapes, bound_shapes, checked_bounds
@@ -65,7 +65,7 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes, bounds: Bounds | None = 
     declared = {name: shape for name, (shape, _) in inputs.items()}
     named = bound_shapes(declared, shapes, bounds)
     variables = variables_of(model.graph, named, bounds)
-    extents = extents_of(declared, named, variables)
+    extents = input_extents(declared, named, variables)
     return convert_graph(model, {name: (extents[name], inputs[name][1]) for name in inputs}, variables)
 
 

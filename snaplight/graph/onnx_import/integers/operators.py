@@ -14,7 +14,7 @@ from snaplight.graph import quantized
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.onnx_import.windows import WINDOWS, with_explicit_pads
 from snaplight.graph.quantized import Window
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 
 # Between 2 ** 23 and 2 ** 24 a float32 has no fraction, so adding this rounds half to even without a maths
 # library. It has few digits because TVM prints only seven in OpenCL.

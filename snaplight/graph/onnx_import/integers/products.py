@@ -11,7 +11,7 @@ from snaplight.graph.onnx_import.integers.operators import conv_sums, dequantize
 from snaplight.graph.onnx_import.integers.values import Origins
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.quantized import Quantization
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 LARGEST_BIAS = 2**30  # leaves the other half of an int32 to the products

@@ -9,7 +9,7 @@ from tvm import relax
 from snaplight.analysis.windows import BYTES
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
 from snaplight.graph.quantized import Quantization
-from snaplight.graph.region import array_of
+from snaplight.graph.tensors import array_of
 
 # Each output element of these is an element of the first input, chosen in the same way after quantising.
 SELECTIONS = (
