@@ -11,6 +11,9 @@ from benchmarks.adreno_cost.roofline import GPUS, Cost
 from benchmarks.adreno_cost.score import score
 from snaplight.runtime.plan import Image, Launch, LaunchPlan, Scalar
 
+# Runners leave out a launch whose grid is empty, as over an empty cache.
+SKIPPED = Cost(0, "empty grid", {}, {}, dram_bytes=0, registers=0, wave_size=0, waves=0, resident_waves=0)
+
 
 def score_plan(plan: LaunchPlan, gpu: int = 740) -> list[Cost]:
     """The cost of each launch. Scores are remembered, so an equal launch is scored once in a process."""
@@ -19,7 +22,7 @@ def score_plan(plan: LaunchPlan, gpu: int = 740) -> list[Cost]:
 
 @functools.cache
 def _cost(gpu: int, launch: model.Launch, _aliases: tuple[int, ...]) -> Cost:
-    return score(GPUS[gpu], launch).cost
+    return score(GPUS[gpu], launch).cost if all(launch.global_size) else SKIPPED
 
 
 def _aliases(launch: Launch) -> tuple[int, ...]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.scoring import score_plan
@@ -35,3 +37,10 @@ def test_launches_that_differ_only_in_which_memories_they_use_are_scored_once() 
 def test_a_memory_that_is_passed_twice_is_fetched_once() -> None:
     costs = score_plan(plan_of((0, 1, 2, 3), (0, 0, 2, 3)))
     assert [cost.dram_bytes for cost in costs] == pytest.approx([3 * BYTES, 2 * BYTES])
+
+
+def test_a_launch_with_an_empty_grid_costs_nothing() -> None:
+    plan = plan_of((0, 1, 2, 3))
+    (launch,) = plan.launches
+    skipped, ran = score_plan(replace(plan, launches=(replace(launch, global_size=(0, 1, 1)), launch)))
+    assert skipped.microseconds == 0 < ran.microseconds
