@@ -24,6 +24,8 @@ Zero: TypeAlias = int | te.Tensor
 FRACTION_BITS = 15  # of a multiplier: HVX multiplies 32 by 16 bits in one instruction
 SATURATING_STEPS = 1024  # a result this far from zero is clamped, whatever the zero point
 LOW_BITS = 7  # HVX multiplies bytes by bytes, so a sum's multipliers are split at this bit
+LEAST_SUM_BITS = 11  # of a sum's fraction: rounding two multipliers then costs an eighth of a step
+MOST_RATIO = 2.0**40  # of two scales in a sum, which must fit 64 bits
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,10 @@ def fixed_point(scales: float | np.ndarray) -> np.ndarray:
 
     Its rows are multipliers and right shifts. Ratios of a half or more add rows of bounds and left shifts.
     """
-    ratios = np.clip(np.asarray(scales, "float64").reshape(-1), 0, SATURATING_STEPS)
+    ratios = np.clip(np.asarray(scales, "float64").reshape(-1), -SATURATING_STEPS, SATURATING_STEPS)
     fractions, exponents = np.frexp(ratios)
     multipliers = np.minimum(np.rint(fractions * 2**FRACTION_BITS), 2**FRACTION_BITS - 1)
-    shifts = np.where(ratios > 0, -1 - exponents, 0)
+    shifts = np.where(ratios != 0, -1 - exponents, 0)
     rows = [np.where(shifts > 31, 0, multipliers), np.clip(shifts, 0, 31)]
     if (shifts < 0).any():
         rows += [np.where(shifts < 0, 2 * SATURATING_STEPS, 2**31 - 1), np.maximum(-shifts, 0)]
@@ -286,21 +288,31 @@ def _rescaled(
 
 
 def _weighted_sum(terms: Sequence[tuple[te.Tensor, Quantization]], output: Quantization) -> te.Tensor:
-    """With as many fraction bits as leave the sum's upper part within 16 bits."""
-    ratios = [given.scale / output.scale for _, given in terms]
-    spare = math.floor(math.log2(125 / (1 + sum(map(abs, ratios)))))
-    # Where the ratios are too large for that, 32 bits are used.
-    shift = LOW_BITS + spare if spare >= 4 else max(min(15 + spare, 30), 1)
+    most = SATURATING_STEPS if len(terms) == 1 else MOST_RATIO
+    ratios = [min(max(given.scale / output.scale, -most), most) for _, given in terms]
+    shift, dtype = _sum_format(sum(map(abs, ratios)))
     multipliers = [round(ratio * 2**shift) for ratio in ratios]
     offset = (2 * output.zero + 1) << (shift - 1)
     offset -= sum(one * given.zero for one, (_, given) in zip(multipliers, terms, strict=True))
 
     def element(*at: Expr) -> Expr:
-        values = (cast(_broadcast(tensor, at), "int32") for tensor, _ in terms)
-        total = functools.reduce(tirx.Add, (one * n for one, n in zip(values, multipliers, strict=True)))
-        return output.saturate((total + offset) >> shift)
+        products = (
+            cast(_broadcast(tensor, at), dtype) * tirx.const(multiplier, dtype)
+            for (tensor, _), multiplier in zip(terms, multipliers, strict=True)
+        )
+        return output.saturate((functools.reduce(tirx.Add, products) + tirx.const(offset, dtype)) >> shift)
 
     return te.compute(_joint_shape(*(_shape(tensor) for tensor, _ in terms)), element, "weighted_sum")
+
+
+def _sum_format(gain: float) -> tuple[int, str]:
+    """The fraction bits and the type of a sum of bytes whose ratios add up to `gain`."""
+    spare = math.floor(math.log2(125 / (1 + gain)))
+    # With the first, the sum's upper part fits 16 bits. With the second, all of it fits 32.
+    for shift in (LOW_BITS + spare, 15 + spare):
+        if shift >= LEAST_SUM_BITS:
+            return shift, "int32"
+    return LEAST_SUM_BITS, "int64"
 
 
 def _column(ratio: float) -> list[Expr]:

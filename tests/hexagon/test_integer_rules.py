@@ -210,8 +210,8 @@ def test_table_lookup(dtype):
 
 
 def test_rescaling_covers_tiny_and_large_ratios():
-    ratios = np.array([0, 1e-12, 1e-7, 3e-3, 0.4999999, 0.5, 1, 37.5, 1e6])
-    sums = (integers((9, 300), "int32") >> np.arange(300) % 32).astype("int32")
+    ratios = np.array([0, 1e-12, 1e-7, 3e-3, 0.4999999, 0.5, 1, 37.5, 1e6, -3e-3, -0.49999999, -1e6])
+    sums = (integers((len(ratios), 300), "int32") >> np.arange(300) % 32).astype("int32")
     output = Quantization(1, -3, "int8")
     ran = computed(
         "elementwise",
