@@ -8,6 +8,8 @@ from tvm.ir.transform import Sequential
 from tvm.target import Target
 
 from snaplight.analysis.expressions import dtype_of
+from snaplight.analysis.identities import with_infinite_identities
+from snaplight.analysis.passes import on_functions
 from snaplight.analysis.windows import BYTES
 from snaplight.graph.emitting import Emitter
 from snaplight.graph.folding import fold_constants
@@ -24,7 +26,7 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
     """From legalised operators to calls of unscheduled kernels."""
     transform = relax.transform
     with target:
-        mod = transform.FoldConstant()(mod)
+        mod = Sequential([on_functions(with_infinite_identities), transform.FoldConstant()])(mod)
         former = _IntegerFormer(mod, Emitter(mod))
         mod = former.rewritten()
         for name in former.emitter.functions:

@@ -1,0 +1,55 @@
+"""Values and scales at the ends of their ranges, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+import snaplight as sl
+from snaplight.graph.hexagon.sums import widen_sums
+from snaplight.graph.onnx_import import import_onnx
+from tests.graph.nets import Net, reference
+from tests.hexagon.support import run
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_maxima_and_minima_keep_infinities(dtype):
+    net, array = Net(dtype), np.full((1, 1, 3, 8), -np.inf, dtype)
+    array[0, 0, 0, 0] = 1
+    x = net.given(array)
+    pooled = net.MaxPool(x, kernel_shape=[2, 2], pads=[1] * 4)
+    model = net.model(net.ReduceMax(x, [3]), net.ReduceMin(net.Neg(x), [2]), pooled)
+    padded = np.pad(array, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (2, 2), (2, 3))
+    expected = array.max(3, keepdims=True), -array.max(2, keepdims=True), windows.max((4, 5))
+    for ours, theirs in zip(run(model, array).outputs, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_float16_norms_whose_sums_exceed_float16():
+    net = Net("float16")
+    x = net.given(net.random(2, 7, scale=300) + 20000)
+    root = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), [1]), 1e-3))
+    model = net.model(
+        net.ReduceL2(x, [1]), net.ReduceLogSum(x, [1]), net.LpNormalization(x), net.Div(x, root)
+    )
+    ran = run(widen_sums(import_onnx(model, {})), *net.feeds.values())
+    for ours, theirs in zip(ran.outputs, reference(model, net.feeds), strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("target", ["adreno-740", "hexagon-v68"])
+def test_sums_of_bytes_whose_scales_lie_far_apart(target):
+    net = Net()
+    coarse, fine = (
+        net.given(np.resize(np.uint8([99, 100, 101]), 256)),
+        net.given(np.arange(256, dtype="uint8")),
+    )
+    addend, outputs = net.DequantizeLinear(fine, 0.37, np.uint8(3)), []
+    for scale in (1e3, 1e7, 1e20):
+        real = net.DequantizeLinear(coarse, scale, np.uint8(100))
+        outputs += [net.QuantizeLinear(one, 1.0, np.uint8(9)) for one in (real, net.Sub(addend, real))]
+    model = net.model(*outputs)
+    for ours, theirs in zip(
+        sl.compile(model, target).run(net.feeds), reference(model, net.feeds), strict=True
+    ):
+        assert np.abs(ours.astype(int) - theirs).max() <= 1
