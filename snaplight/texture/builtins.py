@@ -1,4 +1,4 @@
-"""Restates the operations that TVM would print as calls which OpenCL C does not have."""
+"""Restates the operations that TVM would print in a form that OpenCL C lacks, or reads another way."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ _UNLISTED = (
     "nextafter",
 )
 _NARROW = ("int8", "uint8", "int16", "uint16")
+_MAY_WRAP = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.BitwiseNot)
+_END_IN_SELECT = (tirx.FloorDiv, tirx.FloorMod, tirx.Select)
 
 
 def with_opencl_builtins(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(
-        rewrite(body, ir.Call, _by_its_own_name), (tirx.FloorDiv, tirx.FloorMod, tirx.Select), _in_int32
-    )
+    body = rewrite(body, ir.Call, _by_its_own_name)
+    body = rewrite(body, (tirx.Min, tirx.Max), _defined_for_infinities)
+    return rewrite(body, _MAY_WRAP + _END_IN_SELECT, _in_32_bits)
 
 
 def _by_its_own_name(call: ir.Call) -> Expr:
@@ -35,15 +37,24 @@ def _by_its_own_name(call: ir.Call) -> Expr:
     return tirx.call_pure_extern(dtype_of(call), name, *call.args) if name in _UNLISTED else call
 
 
-def _in_int32(step: Expr) -> Expr:
-    """All three end in `select`, which is ambiguous once C has widened only one of its sides."""
+def _defined_for_infinities(step: tirx.Min | tirx.Max) -> Expr:
+    """OpenCL's `min` and `max` are undefined for an infinity, which every masked softmax has."""
+    if not dtype_of(step).startswith("float"):
+        return step
+    name = "fmin" if isinstance(step, tirx.Min) else "fmax"
+    return tirx.call_pure_extern(dtype_of(step), name, step.a, step.b)
+
+
+def _in_32_bits(step: Expr) -> Expr:
+    """C widens narrow operands and leaves the result wide: it does not wrap, and `select` is ambiguous."""
     dtype, by, lanes = dtype_of(step).partition("x")
     if dtype not in _NARROW:
         return step
-    wide = f"int32{by}{lanes}"
+    wide = f"{'uint32' if dtype.startswith('u') else 'int32'}{by}{lanes}"
     if isinstance(step, tirx.Select):
-        return cast(
-            tirx.Select(step.condition, cast(step.true_value, wide), cast(step.false_value, wide)),
-            dtype_of(step),
-        )
-    return cast(type(step)(cast(step.a, wide), cast(step.b, wide)), dtype_of(step))
+        result = tirx.Select(step.condition, cast(step.true_value, wide), cast(step.false_value, wide))
+    elif isinstance(step, tirx.BitwiseNot):
+        result = tirx.BitwiseNot(cast(step.a, wide))
+    else:
+        result = type(step)(cast(step.a, wide), cast(step.b, wide))
+    return cast(result, dtype_of(step))

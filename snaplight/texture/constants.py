@@ -1,6 +1,7 @@
-"""Keeps floating-point constants exact in generated code.
+"""Keeps each constant's value and type in generated code.
 
-Works around TVM, which prints seven digits of each: 12582912 becomes 12582910.
+Works around TVM, which prints seven digits of a float, so that 12582912 becomes 12582910, and gives some
+integers the type `long long`, which OpenCL C reserves.
 """
 
 from __future__ import annotations
@@ -12,18 +13,40 @@ from tvm import tirx
 
 from snaplight.analysis.expressions import Expr, dtype_of, rewrite
 
-_FROM_BITS = {"float32": ("as_float", "int32"), "float64": ("as_double", "int64")}
+_FROM_BITS = {
+    "float16": ("as_half", "int16"),
+    "float32": ("as_float", "int32"),
+    "float64": ("as_double", "int64"),
+    "uint64": ("as_ulong", "int64"),
+}
 
 
 def with_exact_constants(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(body, tirx.FloatImm, _exact)
+    return rewrite(rewrite(body, tirx.FloatImm, _exact_float), tirx.IntImm, _exact_integer)
 
 
-def _exact(constant: tirx.FloatImm) -> Expr:
+def _exact_float(constant: tirx.FloatImm) -> Expr:
     dtype = dtype_of(constant)
-    # OpenCL's INFINITY and NAN are floats, which no overload takes beside a double.
-    has_its_type = dtype != "float64" or math.isfinite(constant.value)
-    if dtype not in _FROM_BITS or (has_its_type and float(f"{constant.value:e}") == constant.value):
-        return constant
-    value, (function, bits) = np.array(constant.value, dtype), _FROM_BITS[dtype]
-    return tirx.call_pure_extern(dtype, function, tirx.IntImm(bits, value.view(bits).item()))
+    if not math.isfinite(constant.value):
+        # OpenCL's INFINITY and NAN are floats, which no overload takes beside a half or a double.
+        is_kept = dtype == "float32"
+    else:
+        is_kept = dtype == "float16" or float(f"{constant.value:e}") == constant.value
+    return constant if is_kept or dtype not in _FROM_BITS else _from_bits(constant)
+
+
+def _exact_integer(constant: tirx.IntImm) -> Expr:
+    dtype = dtype_of(constant)
+    if dtype == "uint64":
+        return _from_bits(constant)
+    # C has no literal for the least integer: it negates one of the next wider type.
+    if dtype in ("int32", "int64") and constant.value == (limits := np.iinfo(dtype)).min:
+        return tirx.LShift(tirx.IntImm(dtype, 1), tirx.IntImm(dtype, limits.bits - 1))
+    return constant
+
+
+def _from_bits(constant: tirx.FloatImm | tirx.IntImm) -> Expr:
+    dtype = dtype_of(constant)
+    function, bits = _FROM_BITS[dtype]
+    pattern = tirx.IntImm(bits, np.array(constant.value, dtype).view(bits).item())
+    return tirx.call_pure_extern(dtype, function, _exact_integer(pattern))

@@ -155,6 +155,38 @@ def test_some_calls_are_not_opencl(monkeypatch, element, dtype):
     assert not is_right(func, zeros, 0)
 
 
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        (lambda x: x * x, "int8"),
+        (lambda x: x * x, "uint16"),
+        (lambda x: x + x, "int16"),
+        (lambda x: (x >> 1) - x, "uint8"),
+        (lambda x: ~x, "uint8"),
+        (lambda x: x << (x & 3), "uint8"),
+    ],
+)
+def test_narrow_integers_do_not_wrap(monkeypatch, step, dtype):
+    """`_in_32_bits`."""
+    x, data = te.placeholder((50,), dtype), np.linspace(0, np.iinfo(dtype).max, 50).astype(dtype)
+    func = scheduled(prim_func(x, te.compute(x.shape, lambda i: step(x[i]).astype("float32"))))
+    assert is_right(func, data, step(data))
+    monkeypatch.setattr(pipeline, "with_opencl_builtins", lambda body: body)
+    assert not is_right(func, data, step(data))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_extremes_of_floats_are_undefined_for_infinities(monkeypatch, dtype):
+    """`_defined_for_infinities`. The drivers here get them right either way, so the text is checked."""
+    low, high = tirx.const(-2, dtype), tirx.const(6, dtype)
+    func = mapping(lambda x, *at: tirx.min(tirx.max(x[at], low), high), dtype=dtype)
+    x = np.resize(np.array([-np.inf, 1, np.inf], dtype), SHAPE)
+    assert is_right(func, x, x.clip(-2, 6))
+    assert not re.search(r"\b(min|max)\(", sl.compile(func).plan.kernels[0].source)
+    monkeypatch.setattr(pipeline, "with_opencl_builtins", lambda body: body)
+    assert re.search(r"\bmin\(.*\bmax\(", sl.compile(func).plan.kernels[0].source)
+
+
 def test_a_division_is_declared_inside_its_store(monkeypatch):
     """`name_store_indices`."""
     x = te.placeholder((te.var("n", "int64"), 8, 4), name="x")
