@@ -12,9 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.layers import OPSET, Layer
+from snaplight.targets import HVX_BYTES
 
 MACS_PER_PACKET = 256  # two `vrmpy` by a scalar register
-VECTOR_BYTES = 128  # a packet loads one
 DATA_ZERO, WEIGHT_ZERO, RESULT_ZERO = 121, 131, 128
 SPREAD = 74  # the standard deviation of a random byte
 
@@ -81,7 +81,7 @@ class Add:
 
     @property
     def limit(self) -> int:
-        return 2 * self.size // VECTOR_BYTES
+        return 2 * self.size // HVX_BYTES  # a packet loads one vector
 
     def build(self) -> tuple[onnx.ModelProto, Arrays]:
         feeds = {name: random_bytes((self.size,), seed=seed) for seed, name in enumerate("xw")}

@@ -65,6 +65,6 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
     ]
     if targets.is_hexagon(target):
         with target:
-            return hexagon.to_kernels(Sequential(before)(mod), target, options)
+            return hexagon.to_kernels(Sequential(before)(mod), target)
     with target:
         return transform.DeadCodeElimination()(form_kernels(Sequential(before)(mod), target, options))

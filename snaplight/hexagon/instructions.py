@@ -66,6 +66,11 @@ def flipped(vector: Vector) -> Vector:
     return vector ^ splat_bytes(0x80)
 
 
+def first_lanes(count: int, lanes: int) -> Expr:
+    """The mask of a partial load or store."""
+    return tirx.Ramp(index(0), index(1), lanes) < tirx.Broadcast(index(count), lanes)
+
+
 def keep_first(count: int, vector: Vector, others: Vector) -> Vector:
     if count >= VECTOR_BYTES:
         return vector

@@ -10,10 +10,11 @@ from snaplight.analysis.passes import on_bodies, on_functions
 from snaplight.hexagon.allocation import align_params, lower_allocations
 from snaplight.hexagon.divisions import hide_offset_divisions, hide_row_positions, keep_gathers_scalar
 from snaplight.hexagon.library_calls import call_library_maths, keep_vector_copies
+from snaplight.hexagon.odd_vectors import fill_half_comparisons, keep_scalar_elements, mask_odd_vectors
 from snaplight.hexagon.pointers import lower_pointers
 from snaplight.hexagon.qfloat import use_qfloat
 from snaplight.hexagon.stores import order_stores
-from snaplight.hexagon.tails import fill_half_comparisons, keep_scalar_elements, mask_odd_vectors, split_tails
+from snaplight.hexagon.tails import split_tails
 
 
 def lowering_passes(qfloat: bool = False) -> Pass:

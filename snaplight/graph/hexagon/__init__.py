@@ -16,13 +16,12 @@ from snaplight.graph.folding import fold_constants
 from snaplight.graph.hexagon.blocking import Blocker
 from snaplight.graph.hexagon.chains import chains_of
 from snaplight.graph.kernels import KernelFormer
-from snaplight.graph.options import Options
 from snaplight.graph.region import Region
 
 OPAQUE = 8  # TVM's `OpPatternKind` for a function that its fusion must leave alone
 
 
-def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
+def to_kernels(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """From legalised operators to calls of unscheduled kernels."""
     transform = relax.transform
     with target:

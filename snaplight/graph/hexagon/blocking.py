@@ -65,7 +65,7 @@ class Blocker:
             self._unpack(chain.result.value.source, chain.result.buffer)
             return chain.result.buffer
         product = product_of(chain.reduction, chain.result)
-        summed, result = self._summed_channels(chain, product), self._result_channels(chain, product)
+        summed, result = self._summed_channels(product), self._result_channels(chain, product)
         if product and output is not None and _stores_either_layout(product):
             result = None
         if result is None and output is not None:
@@ -76,7 +76,7 @@ class Blocker:
         self._kernels.append(PackedKernel(chain.name, reduction, (stage,), "other"))
         return written
 
-    def _summed_channels(self, chain: Chain, product: IntegerProduct | None) -> Axis | None:
+    def _summed_channels(self, product: IntegerProduct | None) -> Axis | None:
         """The axis that a conv or matmul sums over four at a time."""
         if not product or len(product.channels) != 1:
             return None
@@ -99,9 +99,7 @@ class Blocker:
             at for at in chain.loads if axis.var in variables([one for one in at.indices if not _reads(one)])
         ]
         if product and product.channels:
-            is_conv = any(
-                _dimension(one.element, product.channels[-1]) == CHANNELS for one in product.operands[:1]
-            )
+            is_conv = _dimension(product.operands[0].element, product.channels[-1]) == CHANNELS
             is_paddable = all(at.source in constants and _dimension(at, axis) is not None for at in varying)
             is_feature = axis in product.own(product.operands[1])
             return axis if is_conv and is_feature and (is_paddable or axis.extent % LANES == 0) else None
@@ -113,9 +111,9 @@ class Blocker:
         is_blocked = any(at.source in self._only_blocked for at in tensors)
         if chain.reduction:
             return axis if is_blocked or math.prod(result.shape[CHANNELS + 1 :]) > 1 else None
-        is_pointwise = all(result.is_own_point(at.source, at.indices) for at in varying) and len(
-            tensors
-        ) == len(varying)
+        is_pointwise = all(
+            at.source not in constants and result.is_own_point(at.source, at.indices) for at in varying
+        )
         return axis if is_blocked and is_pointwise else None
 
     def _restated(self, chain: Chain, result: Axis | None, summed: Axis | None) -> tuple[Chain, Expr | None]:

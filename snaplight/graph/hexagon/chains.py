@@ -20,8 +20,7 @@ from snaplight.analysis.expressions import (
 from snaplight.analysis.stages import Declined, Stage, vars_of
 from snaplight.analysis.strides import Access
 from snaplight.analysis.windows import BYTES, factor_parts
-from snaplight.graph.fusion import is_too_large
-from snaplight.graph.region import Region, like_buffer, readers_of
+from snaplight.graph.region import Region, is_too_large, like_buffer, readers_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from snaplight.analysis.evaluation import evaluate
 from snaplight.analysis.expressions import (
@@ -17,11 +17,10 @@ from snaplight.analysis.expressions import (
     load,
     loads,
     new_buffer,
-    rewrite,
     substitute,
     variables,
 )
-from snaplight.analysis.reductions import FusedReduction
+from snaplight.analysis.reductions import FusedReduction, with_totals
 from snaplight.analysis.stages import Axis, Declined, Stage, vars_of
 from snaplight.analysis.windows import IntegerProduct, Operand, match_integer_product, split_bias
 from snaplight.graph.region import Region
@@ -32,10 +31,7 @@ def product_of(reduction: Stage | None, result: Stage) -> IntegerProduct | None:
     if not reduction or not reduction.fold:
         return None
     total = tirx.Var("total", dtype_of(reduction.buffer))
-    value = rewrite(
-        result.value, ir.TensorLoad, lambda at: total if at.source.same_as(reduction.buffer) else at
-    )
-    outputs = (replace(result, value=value),)
+    outputs = (replace(result, value=with_totals(result.value, {reduction.buffer: total})),)
     try:
         return match_integer_product(
             FusedReduction(None, reduction.axes, reduction.fold, reduction.value, total, outputs)
@@ -62,7 +58,7 @@ def with_packed_weights(
         assert is_real is None, "only constant weights can be padded"
         return reduction, result
     fused, (data,) = product.reduction, (one for one in product.operands if one is not weight)
-    axes, is_in_vectors = _layout(product, weight, region)
+    axes, is_in_vectors = _layout(product, weight)
     centred = cast(weight.element, "int32") - weight.zero
     if is_real is not None:
         unit_axes = {axis.var: 0 for axis in reduction.reduce_axes if axis.extent == 1} if reduction else {}
@@ -79,9 +75,8 @@ def with_packed_weights(
         factor = cast(data.padded, "int32") - free
         value, bias = split_bias(value, fused.total)
         terms = (free - _values(data.zero, [], region)) * weights.sum(summed, "int32")
-        if _is_constant(bias, region) and variables(bias) & set(vars_of(fused.axes)) <= set(
-            vars_of(features)
-        ):
+        others = vars_of(axis for axis in fused.axes if axis not in features)
+        if _is_constant(bias, region) and variables(bias).isdisjoint(others):
             terms, bias = terms + _values(bias, features, region), index(0)
         value = substitute(
             value, {fused.total: fused.total + (_table(terms, features, "int32", region) + bias)}
@@ -93,7 +88,7 @@ def with_packed_weights(
     return Stage.filling(total, fused.axes, term, fused.fold), replace(output, value=value)
 
 
-def _layout(product: IntegerProduct, weight: Operand, region: Region) -> tuple[list[Axis], bool]:
+def _layout(product: IntegerProduct, weight: Operand) -> tuple[list[Axis], bool]:
     """The order of the weights' axes, and whether the plan reads them as vectors."""
     if not product.channels and not product.own(weight):
         return _axes_of(weight, product), False

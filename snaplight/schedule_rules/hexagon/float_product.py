@@ -13,7 +13,6 @@ from snaplight.analysis.expressions import (
     Buffer,
     Expr,
     Var,
-    all_of,
     cast,
     dtype_of,
     load,
@@ -29,6 +28,7 @@ from snaplight.hexagon.halves import pair_product, word_of
 from snaplight.hexagon.qfloat import LANES
 from snaplight.schedule_rules.hexagon.base import HexagonRule
 from snaplight.schedule_rules.hexagon.float_plan import FloatPlan, plan_half_product
+from snaplight.schedule_rules.hexagon.tiles import tile_start
 from snaplight.schedule_rules.hexagon.vtcm import stage_in_vtcm
 from snaplight.targets import HVX_BYTES, hexagon_of
 
@@ -80,10 +80,7 @@ class FloatProduct(HexagonRule[HalfProduct, FloatPlan]):
 
 
 class _TiledProduct:
-    """A product restated over panels of weights and tiles of pixels.
-
-    The last panel or tile is moved inwards if it overhangs, so that it needs no tests and stays vectorised.
-    """
+    """A product restated over panels of weights and tiles of pixels."""
 
     def __init__(self, product: HalfProduct, plan: FloatPlan) -> None:
         self.product = product
@@ -136,10 +133,7 @@ class _TiledProduct:
         lane = Axis.new("o", _whole_lanes(self.width, 2 * LANES))
         part, start = _steps("part", self.width, lane.extent)
         column = start + lane.var
-        stores = [
-            replace(one, condition=all_of([owned, one.condition]))
-            for one in outputs((part, lane), column, column)
-        ]
+        stores = [one.only_if([owned]) for one in outputs((part, lane), column, column)]
         if self.width >= LANES or any(one.condition is not None for one in reduction.outputs):
             return {"store": stores}
         # LLVM does the arithmetic of a shorter vector lane by lane, so only the store is short.
@@ -183,7 +177,7 @@ def _claiming_whole_buffers(func: tirx.PrimFunc, names: Container[str]) -> tirx.
 def _steps(name: str, extent: int, size: int) -> tuple[Axis, Expr]:
     """An axis that covers `extent` in steps of `size`, and where each step starts."""
     axis = Axis.new(name, ceil_div(extent, size))
-    return axis, tirx.min(axis.var * size, extent - size) if extent % size else axis.var * size
+    return axis, tile_start(axis.var, size, extent)
 
 
 def _whole_lanes(extent: int, most: int) -> int:

@@ -10,8 +10,8 @@ from tvm.target import Target
 
 from snaplight.analysis.expressions import Buffer, dtype_of, is_call, loads
 from snaplight.analysis.parsing import stages_of
-from snaplight.analysis.reductions import FusedReduction, match_reduction
-from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage
+from snaplight.analysis.reductions import FusedReduction, match_reduction, reductions_and_outputs
+from snaplight.analysis.stages import Declined, Stage
 from snaplight.analysis.strides import Access, linear_pieces
 from snaplight.analysis.windows import BYTES, with_linear_indices
 from snaplight.hexagon.instructions import WORD_BYTES
@@ -90,14 +90,11 @@ class Reduction(HexagonRule[FusedReduction, WholeVectors]):
 
 def _outputs(func: tirx.PrimFunc) -> list[Stage]:
     """The stages that write parameters, with all earlier ones inlined."""
-    inlined: dict[Buffer, Stage] = {}
-    for stage in stages_of(func):
+    stages = stages_of(func)
+    for stage in stages:
         if stage.fold or not stage.fills_buffer:
             raise Declined("it has a reduction" if stage.fold else "it does not fill a tensor in order")
-        inlined[stage.buffer] = stage = stage.inlining(inlined)
-        if len(stage.loads) > MOST_INLINED_LOADS:
-            raise Declined("its expressions are too large to inline")
-    return [inlined[param] for param in func.params if param in inlined]
+    return reductions_and_outputs(stages, func.params)[1]
 
 
 def _padding(stage: Stage) -> int | None:

@@ -34,6 +34,7 @@ from snaplight.schedule_rules.hexagon.integer_plan import (
     tiled_row,
     with_staging,
 )
+from snaplight.schedule_rules.hexagon.tiles import tile_start
 from snaplight.targets import Hexagon, hexagon_of
 
 LONGEST_UNROLLED = 8  # steps; an innermost loop that is no longer is written out
@@ -110,10 +111,7 @@ class _Tiles:
         work = volume(operands.rows + operands.steps) * vectors / PRODUCTS_A_PACKET
         self._is_wide = volume([*outer, tile]) < min(vectors // plan.vectors, Hexagon.threads)
         with program.nest([*outer, tile], 0 if self._is_wide else work) as point:
-            # A last tile that overhangs moves inwards, and stores some results a second time.
-            first = (
-                tirx.min(point[tile] * size, row.extent - size) if row.extent % size else point[tile] * size
-            )
+            first = tile_start(point[tile], size, row.extent)  # the last may store some results again
             rows: list[Point] = [{**point, row: first + n} for n in range(size)]
             if operands.quad:
                 rows = [{**one, operands.quad: n} for one in rows for n in range(WORD_BYTES)]
@@ -121,7 +119,7 @@ class _Tiles:
 
     def _tile(self, rows: list[Point], lane: Offset, count: int, panel: Access | None = None) -> None:
         program, operands, vectors = self.program, self.operands, range(math.ceil(count / WORDS))
-        # So does a last vector, which then needs no test in the inner loop.
+        # A last vector moves inwards as a last tile does, and then needs no test in the inner loop.
         overhang = (
             -count % WORDS if operands.reads_vectors_in_place and operands.planes.pixels >= WORDS else 0
         )

@@ -19,11 +19,12 @@ from snaplight.analysis.windows import IntegerWindow, match_integer_window
 from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, WORDS, Vector
 from snaplight.schedule_rules.hexagon.base import HexagonRule
-from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension, fill_bytes, zipped
+from snaplight.schedule_rules.hexagon.hvx.copies import Copy, Dimension, fill_bytes
 from snaplight.schedule_rules.hexagon.hvx.epilogues import Epilogue, Parts, TileLanes, output_accesses
 from snaplight.schedule_rules.hexagon.hvx.maps import value_at
 from snaplight.schedule_rules.hexagon.hvx.planes import Planes, padding_byte, slides_of
 from snaplight.schedule_rules.hexagon.hvx.program import Program
+from snaplight.schedule_rules.hexagon.hvx.shuffles import transposed, zipped
 
 MOST_TAPS = 256  # all of them are written out
 PARTS = range(WORD_BYTES)
@@ -114,10 +115,8 @@ class _Blocks:
             table, strides, repeats = self.table("weights", step * self.width, dtype), dense(taps), ()
         else:
             table, step = self.table("weights", len(self.taps) * VECTOR_BYTES, dtype), 1
-            strides, repeats = (
-                dense(taps, VECTOR_BYTES),
-                (Dimension(VECTOR_BYTES // self.width, self.width, 0),),
-            )
+            strides = dense(taps, VECTOR_BYTES)
+            repeats = (Dimension(VECTOR_BYTES // self.width, self.width, 0),)
         whole = Copy.between(
             replace(table, strides={**table.strides, **strides}), weight.access, [*self.outer, *taps]
         )
@@ -175,7 +174,7 @@ class _Block:
         totals, plain = starts, [hvx.splat(0)] * WORD_BYTES
         for word in range(self.blocks.words):
             taps = [program.load(inputs.buffer, one) for one in offsets[word * WORD_BYTES :][:WORD_BYTES]]
-            columns = _transposed(program, taps)
+            columns = transposed(program, taps)
             factors = self._weights[word] if self._weights else [hvx.ONES] * WORD_BYTES
             is_signed = bool(weight and weight.is_signed)
             totals = [program.let(hvx.dot(totals[n], columns[n], factors[n], is_signed)) for n in PARTS]
@@ -205,7 +204,7 @@ class _Block:
         taps = [
             program.load(table.buffer, table.offset + n * VECTOR_BYTES) for n in range(len(self.blocks.taps))
         ]
-        return [_transposed(program, taps[word * WORD_BYTES :][:WORD_BYTES]) for word in words]
+        return [transposed(program, taps[word * WORD_BYTES :][:WORD_BYTES]) for word in words]
 
     def _lanes(self, held: dict[Expr, Parts]) -> TileLanes:
         return TileLanes(self.program, WORD_BYTES, True, held, self._operand)
@@ -229,16 +228,3 @@ class _Block:
                 for n in PARTS:
                     program.write(table.buffer, table.offset + n * WORDS + lane, at(lane * WORD_BYTES + n))
             return [program.load(table.buffer, table.offset + n * WORDS) for n in PARTS]
-
-
-def _transposed(program: Program, taps: list[Vector]) -> list[Vector]:
-    """Each word of result `n` has byte `n` of that word of up to four taps, and then zeros."""
-
-    def shuffled(size: str, low: Vector, high: Vector) -> list[Vector]:
-        return hvx.halves(program.let(hvx.call(f"vshufoe{size}", high, low, dtype=hvx.PAIR)))
-
-    zeros = [hvx.splat(0)] * 2
-    a, b, c, d = [*taps, *zeros, *zeros][:WORD_BYTES]
-    first, second = shuffled("b", a, b), shuffled("b", c, d) if len(taps) > 2 else zeros
-    even, odd = (shuffled("h", first[n], second[n]) for n in (0, 1))
-    return [even[0], odd[0], even[1], odd[1]]

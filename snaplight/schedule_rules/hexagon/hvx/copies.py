@@ -17,6 +17,8 @@ from snaplight.analysis.strides import Access, Offset
 from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.instructions import VECTOR_BYTES, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program, item_bytes
+from snaplight.schedule_rules.hexagon.hvx.shuffles import dealt, zipped
+from snaplight.schedule_rules.hexagon.tiles import tile_start
 
 LEAST_RUN = 8  # bytes; fewer move faster through scalar registers
 SKIPS = (1, 2, 4)  # how far apart, in units, the units of a row may lie in the source
@@ -221,9 +223,7 @@ class _Row:
         copy, shape = self.copy, self.copy.shape
         along, present = shape.along, min(shape.rows.extent, shape.width)
         with self.program.loop(math.ceil(shape.rows.extent / shape.width)) as number:
-            first = number * shape.width
-            if shape.rows.extent % present:
-                first = tirx.min(first, shape.rows.extent - present)
+            first = tile_start(number, present, shape.rows.extent)
             offsets = (start * along.source + (first + row) * shape.rows.source for row in range(present))
             rows = [self._rows(offset, count, 1)[0] for offset in offsets]
             rows += [hvx.splat_bytes(copy.fill) for _ in range(shape.width - present)]
@@ -260,25 +260,6 @@ def fill_bytes(program: Program, buffer: Buffer, value: Expr | int) -> None:
     size, vector = math.prod(shape_of(buffer)), program.let(hvx.splat_bytes(value))
     for start, count in program.chunks(size, VECTOR_BYTES):
         program.store(buffer, start, vector, count)
-
-
-def zipped(program: Program, rows: Sequence[Vector], unit_bytes: int) -> list[Vector]:
-    """The rows' first units, then their second units, and so on. The number of rows is a power of two."""
-    if len(rows) == 1:
-        return list(rows)
-    pairs = zip(*(zipped(program, rows[first::2], unit_bytes) for first in (0, 1)), strict=True)
-    shuffled = (hvx.call("vshuffvdd", odd, even, -unit_bytes, dtype=hvx.PAIR) for even, odd in pairs)
-    return [half for pair in shuffled for half in hvx.halves(program.let(pair))]
-
-
-def dealt(program: Program, vectors: Sequence[Vector], unit_bytes: int) -> list[Vector]:
-    """The inverse of `zipped`."""
-    if len(vectors) == 1:
-        return list(vectors)
-    pairs = zip(vectors[::2], vectors[1::2], strict=True)
-    split = [program.let(hvx.call("vdealvdd", high, low, -unit_bytes, dtype=hvx.PAIR)) for low, high in pairs]
-    even, odd = (dealt(program, [hvx.halves(pair)[n] for pair in split], unit_bytes) for n in (0, 1))
-    return [row for pair in zip(even, odd, strict=True) for row in pair]
 
 
 def _merged(dimensions: Iterable[Dimension]) -> list[Dimension]:

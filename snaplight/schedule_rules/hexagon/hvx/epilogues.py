@@ -59,10 +59,8 @@ class Epilogue:
 
     def __init__(self, program: Program, reduction: FusedReduction, *groups: Collection[Axis]) -> None:
         self._program, self._reduction, self.total = program, reduction, reduction.total
-        self.bias, self._later = (
-            index(0),
-            list(zip(output_accesses(reduction), reduction.outputs, strict=True)),
-        )
+        self.bias = index(0)
+        self._later = list(zip(output_accesses(reduction), reduction.outputs, strict=True))
         if len(self._later) == 1 and groups and self._is_fusable(reduction.outputs[0].value, groups):
             self.to, output = self._later.pop()
             self.value = output.value

@@ -25,9 +25,11 @@ from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.instructions import VECTOR_BYTES, WORD_BYTES, Vector
 from snaplight.schedule_rules.hexagon.hvx.program import Program
 from snaplight.schedule_rules.hexagon.hvx.quantizing import Rounding
+from snaplight.schedule_rules.hexagon.hvx.shuffles import widened
 
 LOW_BITS = 7  # of a multiplier that is split into two signed bytes
 HIGH_PRODUCT_SHIFT = 15  # what `vmpyo` drops of a 32 by 16-bit product
+TRUNCATING = "vpackeh", "vshufeh", "vpackeb", "vshuffeb"  # from words to bytes, for `_narrowed`
 OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     **{kind.__name__: kind for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max)},
     **{"BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor},
@@ -81,7 +83,7 @@ class Lanes(abc.ABC):
         if (vector := self.byte_leaf(expr)) is not None:
             return vector
         if self.leaf(expr):
-            return self._narrowed(self.words(expr), "vpackeh", "vshufeh", "vpackeb", "vshuffeb")
+            return self._narrowed(self.words(expr), *TRUNCATING)
         if isinstance(expr, ir.TensorLoad):
             return self._looked_up(expr)
         if isinstance(expr, tirx.Cast):
@@ -127,7 +129,7 @@ class Lanes(abc.ABC):
         least = -128 if dtype == "int8" else 0
         bound = Analyzer().const_int_bound(value)
         if not least <= bound.min_value <= bound.max_value < least + 256:
-            return self._narrowed(self.words(value), "vpackeh", "vshufeh", "vpackeb", "vshuffeb")
+            return self._narrowed(self.words(value), *TRUNCATING)
         clamps = []
         while isinstance(value, tirx.Min | tirx.Max) and isinstance(value.b, tirx.IntImm):
             if not least <= value.b.value < least + 256:
@@ -222,16 +224,6 @@ class Lanes(abc.ABC):
         for segment in range(1, 8):
             found = hvx.call("vlutvvb.oracc", found, keys, tables[segment // 4], segment)
         return self.program.let(found)
-
-
-def widened(program: Program, vector: Vector, is_signed: bool) -> list[Vector]:
-    """Bytes as four vectors of words, in order."""
-    vectors = [vector]
-    for size in "bh":
-        name = f"vunpack{size}" if is_signed else f"vunpacku{size}"
-        pairs = [program.let(hvx.call(name, one, dtype=hvx.PAIR)) for one in vectors]
-        vectors = [half for pair in pairs for half in hvx.halves(pair)]
-    return vectors
 
 
 def _operator(expr: Expr) -> Callable[[Expr, Expr], Expr]:

@@ -14,9 +14,9 @@ from snaplight.analysis.strides import Access, Offset, run_of
 from snaplight.analysis.windows import BYTES
 from snaplight.hexagon import instructions as hvx
 from snaplight.hexagon.instructions import VECTOR_BYTES, WORDS, Vector
-from snaplight.schedule_rules.hexagon.hvx.copies import LEAST_RUN, dealt
-from snaplight.schedule_rules.hexagon.hvx.expressions import widened
+from snaplight.schedule_rules.hexagon.hvx.copies import LEAST_RUN
 from snaplight.schedule_rules.hexagon.hvx.program import Program, item_bytes
+from snaplight.schedule_rules.hexagon.hvx.shuffles import dealt, widened
 
 ROWS = 8  # results that share the steps which fold a vector's lanes together
 

@@ -34,10 +34,8 @@ def staged_panels(program: Program, operands: Operands, vectors: int) -> Iterato
     """A loop over the whole panels: the first lane of each, and its steps in VTCM."""
     count, size = operands.planes.pixels // (vectors * WORDS), volume(operands.steps) * vectors * VECTOR_BYTES
     # A DMA copy is one run of bytes, and a panel's steps lie a plane apart.
-    panels, strides = (
-        program.scratch("panels", count * size, "uint8"),
-        dense(operands.steps, vectors * VECTOR_BYTES),
-    )
+    panels = program.scratch("panels", count * size, "uint8")
+    strides = dense(operands.steps, vectors * VECTOR_BYTES)
     with program.nest(operands.steps, count * size / VECTOR_BYTES) as step, program.loop(count) as number:
         first = Access(panels, number * size, strides).at(step)
         loaded = [operands.load(step, (number * vectors + n) * WORDS, WORDS) for n in range(vectors)]

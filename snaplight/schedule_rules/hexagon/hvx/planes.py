@@ -84,8 +84,6 @@ def _held(slide: Slide, phase: int) -> range:
 
 
 def _pitch(slide: Slide) -> int:
-    held, needed = (
-        [_held(slide, phase) for phase in range(_phases(slide))],
-        slide.pixel.extent + _reach(slide),
-    )
+    held = [_held(slide, phase) for phase in range(_phases(slide))]
+    needed = slide.pixel.extent + _reach(slide)
     return max(slide.pixel.extent, *(one.stop for one in held), needed - min(one.start for one in held))

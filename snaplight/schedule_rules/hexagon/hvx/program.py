@@ -168,8 +168,7 @@ class Program:
         if count >= lanes:
             self.add(tirx.BufferStore(buffer, value, at))
         else:
-            mask = tirx.Ramp(index(0), index(1), lanes) < tirx.Broadcast(index(count), lanes)
-            self.add(tirx.Evaluate(tirx.op.masked_store(buffer, value, *at, mask)))
+            self.add(tirx.Evaluate(tirx.op.masked_store(buffer, value, *at, hvx.first_lanes(count, lanes))))
 
     def store_all(self, buffer: Buffer, offset: Offset, vectors: Sequence[Vector], count: int) -> None:
         lanes = VECTOR_BYTES // item_bytes(dtype_of(buffer))
