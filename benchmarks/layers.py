@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from benchmarks.shapes import shapes_of
+
 OPSET = helper.make_opsetid("", 17)
 _TEXT = re.compile(r"(\d+),(\d+),(\d+)(?:x(\d+))?,(\d+),(\d+)(?:,g(\d+))?(?:,n(\d+))?")
 
@@ -96,8 +98,7 @@ def conv_layers(model: onnx.ModelProto) -> list[Layer]:
     """The layer of each Conv node, in order. Raises ValueError for a conv that no `Layer` describes."""
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        shapes[value.name] = tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+    shapes |= shapes_of((*graph.input, *graph.value_info, *graph.output))
     return [_conv_layer(node, shapes) for node in graph.node if node.op_type == "Conv"]
 
 

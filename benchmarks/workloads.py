@@ -14,6 +14,7 @@ from benchmarks import models
 from benchmarks.layers import Layer
 from benchmarks.models import encoders, language
 from benchmarks.operators import Operator
+from benchmarks.shapes import shapes_of
 from examples import llama
 
 CHUNK = 128  # tokens in a prefill, and in the cache before a decode step
@@ -69,10 +70,7 @@ class Workload:
             for inputs in self.runs[:-1]:
                 reference.run(inputs)
             return self.runs[-1] | reference.past
-        shapes = {
-            value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
-            for value in self.model.graph.input
-        }
+        shapes = shapes_of(self.model.graph.input)
         if "input_ids" in shapes:
             return encoders.tokens(shapes["input_ids"])
         random = np.random.default_rng(0)

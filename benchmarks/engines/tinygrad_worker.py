@@ -1,6 +1,6 @@
 """Runs an ONNX model in tinygrad, in a process of its own because tinygrad reads its settings on import.
 
-    python -m benchmarks.engines.tinygrad_worker FOLDER DEVICE [--layer] [--timed]
+    python -m benchmarks.engines.tinygrad_worker FOLDER DEVICE [--layer] [--timed PASSES]
 
 Reads model.onnx and input.npy from FOLDER. Writes outputs.npz, and the time of each launch of the last pass.
 """

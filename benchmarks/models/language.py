@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from benchmarks.shapes import shapes_of
 from examples import llama
 
 
@@ -16,12 +17,8 @@ class Reference:
         self._session = onnxruntime.InferenceSession(
             model.SerializeToString(), providers=["CPUExecutionProvider"]
         )
-        caches = llama.caches(model)
-        self.past = {
-            value.name: np.zeros([dim.dim_value for dim in value.type.tensor_type.shape.dim], np.float32)
-            for value in model.graph.input
-            if value.name in caches
-        }
+        shapes, caches = shapes_of(model.graph.input), llama.caches(model)
+        self.past = {name: np.zeros(shape, np.float32) for name, shape in shapes.items() if name in caches}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         logits, *present = self._session.run(None, {**inputs, **self.past})

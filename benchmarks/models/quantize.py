@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from benchmarks.shapes import shapes_of
+
 CALIBRATION_RUNS = 4
 
 
@@ -23,10 +25,7 @@ class _Samples:
 
     @staticmethod
     def _draw(model: onnx.ModelProto) -> Iterator[dict[str, np.ndarray]]:
-        rng = np.random.default_rng(1)
-        shapes = {
-            one.name: [d.dim_value for d in one.type.tensor_type.shape.dim] for one in model.graph.input
-        }
+        rng, shapes = np.random.default_rng(1), shapes_of(model.graph.input)
         for _ in range(CALIBRATION_RUNS):
             yield {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 

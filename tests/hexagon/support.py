@@ -23,7 +23,7 @@ from snaplight.runtime.hexagon.emulator import Emulator
 from snaplight.runtime.hexagon.image import NULL
 from snaplight.targets import hexagon_of
 
-__all__ = ["NULL", "Ran", "integers", "run"]
+__all__ = ["NULL", "Ran", "counting", "integers", "run"]
 
 
 @dataclass(frozen=True)
@@ -57,3 +57,8 @@ def integers(shape, dtype, seed=0):
     """Over the whole range of the dtype."""
     limits = np.iinfo(dtype)
     return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def counting(shape, dtype="int16"):
+    """No zeros, so that padding stands out."""
+    return (np.arange(np.prod(shape)) % np.iinfo(dtype).max + 1).astype(dtype).reshape(shape)

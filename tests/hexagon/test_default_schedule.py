@@ -7,6 +7,7 @@ from tvm.s_tir import dlight
 import snaplight as sl
 from snaplight.schedule_rules.hexagon.fallback import Fallback
 from tests.hexagon.support import integers, run
+from tests.schedule_rules.language import softmax
 from tests.support import assert_close, conv2d, prim_func, random, relax_module, scheduled
 
 
@@ -93,10 +94,6 @@ def test_other_targets_are_left_alone():
     mod = tvm.IRModule({"main": prim_func(a, te.compute((64,), lambda i: a[i]))})
     with sl.target("adreno-740"):
         tvm.ir.assert_structural_equal(dlight.ApplyDefaultSchedule(*sl.hexagon_rules())(mod), mod)
-
-
-def softmax(x):
-    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
 WEIGHTS = random((5, 3, 3, 3))

@@ -7,11 +7,7 @@ from tvm import te, tirx
 
 import snaplight as sl
 from snaplight.hexagon import layouts
-
-
-def counting(shape, dtype):
-    """No zeros, so that padding stands out."""
-    return (np.arange(np.prod(shape)) % np.iinfo(dtype).max + 1).astype(dtype).reshape(shape)
+from tests.hexagon.support import counting
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,9 @@ import pytest
 import snaplight as sl
 from snaplight.hexagon import layouts, tensors
 from snaplight.hexagon.tensors import RowMajor, Storage
+from tests.hexagon.support import counting
 
 KIB = 1024
-
-
-def counting(shape, dtype="int16"):
-    return np.arange(1, np.prod(shape) + 1).astype(dtype).reshape(shape)
 
 
 def test_blocks_land_at_their_offsets_and_nowhere_else():

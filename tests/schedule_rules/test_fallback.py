@@ -30,6 +30,7 @@ from tests.handwritten import (
     shared_loop,
     triangular,
 )
+from tests.schedule_rules.language import softmax
 from tests.support import assert_close, prim_func, random, random_inputs, run, scheduled, with_scopes
 
 TEXTURE = "global.texture"
@@ -46,11 +47,6 @@ def check(func, reference, *arrays, shapes=None):
     for actual, wanted in zip(run(model, *arrays), expected, strict=True):
         assert_close(actual, wanted)
     return model
-
-
-def softmax(x, axis):
-    powers = np.exp(x - x.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
 
 
 def standardised(x, axes):

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 from tvm import relax
 
 import snaplight as sl
@@ -81,3 +82,13 @@ class _Loaded:
 
     def profile(self, inputs, repeat):
         return [self.act]
+
+
+def last_words(process, pipe, latest):
+    """Kills the process, and returns the last that it sent, or else `latest`."""
+    os.kill(process.pid, signal.SIGKILL)
+    process.join()
+    with pytest.raises(EOFError):
+        while True:
+            latest = pipe.recv()
+    return latest

@@ -2,9 +2,7 @@
 
 import json
 import multiprocessing
-import os
 import random
-import signal
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -23,17 +21,12 @@ from snaplight.records import Records, read_records
 from snaplight.tuning.log import Log
 from tests.graph.test_winograd import force
 from tests.support import assert_close, conv2d, relax_module, run, scheduled
-from tests.tuning.fakes import W, X, convs, kernels
+from tests.tuning.fakes import W, X, convs, kernels, last_words
 
 # Users have files like this one. Never change it: make each release apply it as it is.
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 TEXT, RECORDS = VERSION_1.read_text(), read_records(VERSION_1)
 DEFAULT, WINNER = RECORDS[:2]  # of `convs()`
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "records.jsonl"
 
 
 def tuned(model, *arguments, **options):
@@ -177,11 +170,7 @@ def test_writers_that_are_killed_at_random_lose_nothing(path):
         for name, (writer, pipe) in writers.items():
             added = pipe.recv()
             time.sleep(moments.uniform(0, 0.01))
-            os.kill(writer.pid, signal.SIGKILL)
-            writer.join()
-            with pytest.raises(EOFError):
-                while True:
-                    added = pipe.recv()
+            added = last_words(writer, pipe, added)
             costs = [record.cost for record in read_records(path) if record.device == name]
             assert costs[:added] == list(range(1, added + 1))
 

@@ -2,9 +2,7 @@
 
 import json
 import multiprocessing
-import os
 import random
-import signal
 import time
 from dataclasses import replace
 
@@ -23,14 +21,9 @@ from snaplight.tuning import measurers
 from snaplight.tuning.measurers import DeviceMeasurer, measurers_for
 from tests.runtime.test_rpc import at  # noqa: F401
 from tests.support import assert_close, conv2d, prim_func, relax_module, run
-from tests.tuning.fakes import ADRENO, Fake, W, X, convs, fingerprint, kernels, plans_in
+from tests.tuning.fakes import ADRENO, Fake, W, X, convs, fingerprint, kernels, last_words, plans_in
 
 FORK = multiprocessing.get_context("fork")  # spares each tuner the import of TVM
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "records.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -162,11 +155,7 @@ def test_a_killed_tuner_loses_no_finished_trial_and_resumes(path, kernel):
         while (finished := ours.recv()) < max(1, len(before)):
             pass
         time.sleep(moments.uniform(0, 0.3))
-        os.kill(tuner.pid, signal.SIGKILL)
-        tuner.join()
-        with pytest.raises(EOFError):
-            while True:
-                finished = ours.recv()
+        finished = last_words(tuner, ours, finished)
         plans = plans_in(path)
         assert len(plans) > finished and plans[: len(before)] == before
         before = plans
