@@ -118,6 +118,17 @@ def test_a_choice_between_words():
     np.testing.assert_array_equal(computed("elementwise", define, x).output, expected)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_padding_does_not_overwrite_a_word_that_is_copied_in_parts(size):
+    x, fill = integers((size, 2, 64), "uint8"), tirx.const(7, "uint8")
+
+    def define(x):
+        return te.compute((70, 4), lambda n, j: tirx.if_then_else(n < 64, x[j % size, j // size, n], fill))
+
+    expected = np.pad(x.T.reshape(64, -1)[:, :4], [(0, 6), (0, 0)], constant_values=7)
+    np.testing.assert_array_equal(computed("elementwise", define, x).output, expected)
+
+
 def test_both_factors_can_go_in_vectors():
     x, w = integers((1, 9, 7, 8), "int8"), integers((35, 9, 3, 3), "int8")
     window, rule = Window([3, 3], [1, 2], [1, 0, 1, 1], [1, 1]), Product()

@@ -109,10 +109,15 @@ def _step(stage: Stage, fill: int | None) -> Map | Copy:
     if isinstance(value, ir.TensorLoad) and not loads(list(value.indices)):
         source = Access.reading(value, stage.axes)
         if all(source.stride(axis) > 0 for axis in stage.axes if axis.extent > 1):
-            return replace(Copy.between(to, source, stage.axes), fill=fill)
+            return replace(Copy.between(to, source, stage.axes), fill=fill if _starts_words(to) else None)
     step = Map(to, stage.axes, value)
     step.check_vectors()
     return step
+
+
+def _starts_words(to: Access) -> bool:
+    """Whether it writes the first bytes of each word in one run, so that a fill may follow them."""
+    return not to.offset % WORD_BYTES and all(n == 1 or not n % WORD_BYTES for n in to.strides.values())
 
 
 def _folding(reduction: FusedReduction, epilogue: Epilogue) -> Folding:
