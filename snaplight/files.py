@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Checks a user's path, and writes a file whole or not at all."""
 
 from __future__ import annotations
 
@@ -12,6 +12,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from snaplight.errors import InputError
+
+
+def checked_path(path: object) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InputError(f"a path must be a string or a Path, not {type(text).__name__}")
+    if "\0" in text:
+        raise InputError(f"the path {text!r} holds a NUL character")
+    return text
 
 
 def check_writable(path: str, sources: Iterable[str | Path] = ()) -> None:

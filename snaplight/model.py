@@ -13,7 +13,7 @@ from tvm.target import Target
 
 from snaplight import targets
 from snaplight.device_target import target_for
-from snaplight.files import check_writable, replacing
+from snaplight.files import check_writable, checked_path, replacing
 from snaplight.graph.compiling import Compiled, compile_source
 from snaplight.graph.exporting import check_unbounded, library_of
 from snaplight.graph.hosts import export_target
@@ -66,7 +66,10 @@ def compile(
     """
     options = Options.of(dtype, accumulate, fuse_conversions, records)
     files = _Files(
-        *(Path(one).absolute() if isinstance(one, str | os.PathLike) else None for one in (model, records))
+        *(
+            Path(checked_path(one)).absolute() if isinstance(one, str | os.PathLike) else None
+            for one in (model, records)
+        )
     )
     source, target = source_of(model), target_for(target, device)
     variants = Variants(source, shapes, bounds, caches, target)
@@ -169,7 +172,7 @@ class Model:
         An Adreno's `host` is "android" or "native". A path that ends in ".plan" gets the launch plan
         instead, for `snaplight.load`.
         """
-        check_writable(path := os.fspath(path), self._files)
+        check_writable(path := checked_path(path), self._files)
         target = export_target(self.target, host, path)
         if path.endswith(PLAN_SUFFIX):
             notes = plan_notes(

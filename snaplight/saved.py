@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from snaplight.errors import ModelError
+from snaplight.files import checked_path
 from snaplight.graph.reports import KernelReport, plan_report, with_packets
 from snaplight.runtime.execution import Executor, Inputs
 from snaplight.runtime.plan import HexagonKernel, Launch, LaunchPlan
@@ -46,7 +47,7 @@ def load(
     path: str | os.PathLike[str], device: str | None = None, *, progress: Progress | None = None
 ) -> SavedModel:
     """Open what `model.export("net.plan")` wrote. `progress` is called with (built, total) kernels."""
-    saved = read_plan(path)
+    saved = read_plan(path := checked_path(path))
     try:
         return SavedModel(saved.plan, saved.notes, device, progress)
     except (TypeError, ValueError, AttributeError) as error:

@@ -11,6 +11,7 @@ from tvm.script import tirx as T
 import snaplight as sl
 from snaplight.graph import sources
 from snaplight.hexagon.pointers import word_at
+from tests.graph.onnx_texts import parse
 from tests.support import assert_close, conv2d, prim_func, random, relax_module
 
 WEIGHTS = random((4, 3, 3, 3))
@@ -184,6 +185,21 @@ def test_models_that_cannot_be_planned(model, cause):
 def test_bad_options(options, cause):
     with pytest.raises(sl.InputError, match=cause):
         sl.compile(doubling((te.var("n"), 3, 4)), **{"shapes": {"x": (2, 3, 4)}, **options})
+
+
+@pytest.mark.parametrize(("path", "cause"), [(3, "not int"), (b"net", "not bytes"), ("a\0.plan", "NUL")])
+def test_bad_paths(path, cause):
+    users = [sl.load, sl.compile(doubling((2, 3, 4))).export, *[sl.compile] * isinstance(path, str)]
+    for use in users:
+        with pytest.raises(sl.InputError, match=cause):
+            use(path)
+
+
+@pytest.mark.parametrize("target", ["adreno-740", "hexagon-v68"])
+def test_a_tensor_that_is_too_large_has_the_models_name_and_shape(target):
+    text = "g (float[50000, 4] a, float[4, 50000] b) => (y) { wide = MatMul(a, b) y = ReduceMax(wide) }"
+    with pytest.raises(sl.LoweringError, match=r"^tensor 'wide' of shape \[50000, 50000\] is too large"):
+        sl.compile(parse(text), target)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (te.var("n"), 3, 4)], ids=["static", "symbolic"])

@@ -19,13 +19,13 @@ from snaplight.analysis.expressions import (
     substitute,
 )
 from snaplight.analysis.reads import reads_of
-from snaplight.errors import InputError, ModelError, SnaplightError, first_line
+from snaplight.errors import InputError, LoweringError, ModelError, SnaplightError, first_line
 from snaplight.graph.emitting import STORAGE_REASON
 from snaplight.graph.formulas import formula_of
 from snaplight.graph.graphs import Graph
 from snaplight.graph.interpreting import Interpreter
 from snaplight.graph.launches import Argument, Call, PlanBuilder
-from snaplight.graph.options import Options
+from snaplight.graph.options import OVERSIZED, Options
 from snaplight.graph.pipeline import rules_for
 from snaplight.graph.reports import KernelReport
 from snaplight.graph.shapes import Bounds, Caches, Shapes
@@ -60,7 +60,7 @@ def compile_source(
     caches: Caches | None = None,
 ) -> Compiled:
     bounds = bounds or {}
-    with reporting_failures():
+    with reporting_failures(), _naming_oversized(source, shapes, bounds):
         if isinstance(source, PrimFuncSource):
             builder = PlanBuilder(target, rules_for(target, options), False, Sizing(bounds))
             plan = _plan_function(builder, source, shapes, bounds, target, options)
@@ -103,6 +103,18 @@ def reporting_failures() -> Iterator[None]:
         raise
     except (tvm.error.InternalError, s_tir.ScheduleError, ValueError) as error:
         raise ModelError(f"TVM could not compile the model: {first_line(error)}") from error
+
+
+@contextmanager
+def _naming_oversized(source: Source, shapes: Shapes, bounds: Bounds) -> Iterator[None]:
+    """Lowering knows such a tensor only by a kernel's own name for it, and in its packed shape."""
+    try:
+        yield
+    except LoweringError as error:
+        attrs = source.with_shapes(shapes, bounds).attrs
+        if not attrs or OVERSIZED not in attrs:
+            raise
+        raise LoweringError(f"{attrs[OVERSIZED]} is too large for 32-bit indices") from error
 
 
 def _can_be_flat(mod: tvm.IRModule, target: Target) -> bool:

@@ -12,6 +12,7 @@ from snaplight.errors import InputError
 from snaplight.records import AnyRecords, Records, records_of
 
 QUANTIZED = "snaplight.quantized"  # marks a module whose activations are integers
+OVERSIZED = "snaplight.oversized"  # describes a tensor of the model that no kernel could store
 
 
 @dataclass(frozen=True)

@@ -146,19 +146,60 @@ def test_batch_norm_is_one_call():
     assert check(parse(text, p=np.float32([1, 2]))) == ["relax.nn.batch_norm"]
 
 
-def test_local_functions_are_inlined():
+def test_local_functions():
     text = """g (float[4] x) => (float[4] y) { y = local.Swish(x) }
         <domain: "local", opset_import: ["": 17]> Swish (a) => (b) { s = Sigmoid(a) b = Mul(a, s) }"""
     check(parse(text))
 
 
-def test_sequences_of_known_length():
-    text = """g (float[3, 4] x) => (float[1, 4] y) {
-        parts = SplitToSequence(x)
-        last = Constant<value_int = 2>()
-        y = SequenceAt(parts, last)
-    }"""
+def test_a_function_keeps_its_defaults_and_its_opset():
+    text = """g (float[9] x) => (a, b, c) { a = local.Leak(x) b = local.Pass(x) c = local.Pass<k = 3.0>(x) }
+        <domain: "local", opset_import: ["": 16]>
+        Leak <slope: float = 0.5> (x, low) => (y) { t = LeakyRelu<alpha: float = @slope>(x) y = Clip(t, low) }
+        <domain: "local", opset_import: ["local": 1]>
+        Pass <k> (y) => (x) { x = local.Leak<slope: float = @k>(y) }"""
     check(parse(text))
+
+
+def test_a_function_that_calls_itself_is_refused():
+    text = """g (float[4] x) => (y) { y = local.Again(x) }
+        <domain: "local", opset_import: ["local": 1]> Again (a) => (b) { b = local.Again(a) }"""
+    with pytest.raises(ModelError, match=r"local\.Again .*recursion"):
+        import_onnx(parse(text), {})
+
+
+def test_an_inner_name_hides_a_constant_of_a_narrow_type():
+    text = """g (float[2] x) => (y) {
+        y = Loop<body = step (int64 i, bool go, float[2] w) => (bool go, float[2] z) { z = Cast<to = 1>(w) }>
+            (two, "", x)
+    }"""
+    model = parse(text, two=2)
+    model.graph.initializer.append(onnx.helper.make_tensor("w", onnx.TensorProto.BFLOAT16, [2], [1, 2]))
+    check(model)
+
+
+def test_an_empty_list_is_a_constant():
+    check(parse("g (float[1] x) => (y) { none = Constant<value_ints: ints = []>() y = Reshape(x, none) }"))
+
+
+@pytest.mark.parametrize("lengths", ["", "four", "each"])
+def test_sequences_of_known_length(lengths):
+    text = f"""g (float[6, 2] x) => (first, last, joined) {{
+        parts = SplitToSequence(x, "{lengths}")
+        first = SequenceAt(parts, zero)
+        last = SequenceAt(parts, back)
+        more = SequenceInsert(parts, x, back)
+        fewer = SequenceErase(more, zero)
+        joined = ConcatFromSequence<axis = -2>(fewer)
+    }}"""
+    check(parse(text, zero=0, back=-1, four=4, each=[1, 0, 5]))
+
+
+def test_an_output_that_a_converter_leaves_out_matters_only_if_it_is_read():
+    text = "g (int8[1, 1, 4] x) => (%s) { y, places = MaxPool<kernel_shape = [2]>(x) }"
+    import_onnx(parse(text % "y"), {})
+    with pytest.raises(ModelError, match="its output 'places' is not supported"):
+        import_onnx(parse(text % "places"), {})
 
 
 def test_an_unsupported_operator_matters_only_if_an_output_needs_it():

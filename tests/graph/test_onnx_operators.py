@@ -1,7 +1,7 @@
 """Imported operators give onnxruntime's numbers through a plain LLVM build."""
 
 import gc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -222,12 +222,42 @@ CASES = {
     "unsqueeze input": case("Unsqueeze", ints(5, 1)),
     "expand": case("Expand", ints(2, 1, 1, 1)),
     "tile": case("Tile", ints(1, 2, 1, 3)),
+    "slice to nothing": case("Slice", ints(3), ints(1), ints(2)),
+    "slice huge step": case("Slice", ints(0), ints(2**63 - 1), ints(2), ints(2**63 - 1)),
+    "top none": case("TopK", ints(0), outputs=2),
+    "top unsorted": case("TopK", ints(1), sorted=0, outputs=2),
+    "hardmax flattening": case("Hardmax", axis=2, opset=11),
+    "lp pool ceil": case("LpPool", kernel_shape=[2, 3], strides=[2, 3], ceil_mode=1, opset=18),
+    "regions scaled": case("RoiAlign", floats(1, 2, 9, 8).reshape(1, 4), ints(0), spatial_scale=0.5),
+    "first resize": case("Resize", floats(1, 1, 0.6, 1.5), opset=10),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_operator_matches_onnxruntime(name):
     check(import_onnx(CASES[name].model(), {}), CASES[name])
+
+
+FOLDED = {
+    **{
+        name: CASES[name]
+        for name in ("softmax flattening", "hardmax flattening", "transposed", "first resize")
+    },
+    "unsqueeze": case("Unsqueeze", axes=[2, 0], opset=11),
+    "squeeze": case("Squeeze", x=(1, 3, 1), axes=[2, 0], opset=11),
+    "max pool": case("MaxPool", kernel_shape=[3, 3], pads=[1, 0, 2, 1]),
+    "batch norm": case("BatchNormalization", *[weight(4) ** 2] * 4, momentum=0.5, opset=11),
+    "recurrent": case("RNN", weight(1, 3, 2), weight(1, 3, 3), x=(2, 1, 2), hidden_size=3, clip=0.5),
+    "saturation": case("QuantizeLinear", np.float32(1e-12), np.int8(-3)),
+    "mean of nothing": case("ReduceMean", x=(0, 3), axes=[0]),
+}
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_constants_give_what_data_gives_where_onnxs_reference_errs(name):
+    given = FOLDED[name]
+    folded = replace(given, operands=(given.feeds["v0"], *given.operands[1:]))
+    check(import_onnx(folded.model(), {}), folded)
 
 
 @pytest.mark.parametrize("name", ["clip", "pad value", "conv same upper", "linear 1d"])
@@ -267,6 +297,9 @@ def test_operator_is_simpler_than_tvms(name, stock, ours):
         "layer norm statistics",
         "lp norm",
         "celu",
+        "top none",
+        "lp pool ceil",
+        "regions scaled",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Field 'type'")
@@ -301,10 +334,8 @@ def test_what_tvm_gets_wrong_is_refused(wrong):
         (case("Gather", ints(4), axis=1), "outside an axis of extent 4"),
         (case("Resize", None, (4,)), "input 2 must be a constant"),
         (case("Dropout", np.float32(0.5), np.bool_(True)), "training mode"),
-        (
-            case("BatchNormalization", *[weight(4)] * 4, opset=9, outputs=5),
-            "its output 'y3' is not supported",
-        ),
+        (case("BatchNormalization", *[weight(4)] * 4, opset=9, outputs=5), "training mode"),
+        (case("TopK", ints(11), outputs=2), "extent 10 has no 11 elements"),
         (resize([1, 1, 2, 2], coordinates="tf_crop_and_resize"), "tf_crop_and_resize"),
     ],
     ids=lambda value: getattr(value, "op", ""),

@@ -1,6 +1,5 @@
 """Converters for ONNX's Attention, and for onnxruntime's three operators of the kind."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +8,8 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from snaplight.graph.onnx_import.attention import Band, attend, join_heads, split_heads
-from snaplight.graph.onnx_import.movements import concat, cut, positions, reshape, stack, unstack
-from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, dtype_of, shape_expr, shape_of
+from snaplight.graph.onnx_import.movements import concat, filled, pieces, positions, reshape, stack, unstack
+from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, dtype_of, shape_of
 from snaplight.graph.onnx_import.products import matmul
 from snaplight.graph.onnx_import.rotary import angles, rotate
 from snaplight.graph.onnx_import.sizes import larger
@@ -23,13 +22,6 @@ def _after(node: Node, pasts: Sequence[Any], news: Sequence[relax.Expr]) -> tupl
     if pasts[0] is None:
         return 0, list(news)
     return shape_of(pasts[0])[2], [concat(node, list(pair), 2) for pair in zip(pasts, news, strict=True)]
-
-
-def _parts(node: Node, x: relax.Expr, widths: Sequence[int]) -> list[relax.Expr]:
-    shape, ends = shape_of(x := node.emit(x)), itertools.accumulate(widths)
-    if sum(widths) != shape[-1]:
-        raise ValueError(f"{shape[-1]} features do not split into {list(widths)}")
-    return [cut(node, x, len(shape) - 1, end - width, end) for width, end in zip(widths, ends, strict=True)]
 
 
 def _standard(node: Node) -> relax.Expr:
@@ -52,12 +44,12 @@ def _standard(node: Node) -> relax.Expr:
 
 
 def _lengthened(node: Node, mask: relax.Expr, keys: Any) -> relax.Expr:
-    """The keys past the end of a mask are hidden."""
+    """The keys past the end of a mask are hidden. Before opset 24, a mask of one key is broadcast."""
     *rows, length = shape_of(mask) or (keys,)
-    if length == keys or length > keys:
+    if length == keys or (length == 1 and node.opset < 24) or length > keys:
         return mask
-    hidden = relax.const(False if dtype_of(mask) == "bool" else -math.inf, dtype_of(mask))
-    return concat(node, [mask, op.broadcast_to(hidden, shape_expr([*rows, keys - length]))], len(rows))
+    hidden = False if dtype_of(mask) == "bool" else -math.inf
+    return concat(node, [mask, filled(node, hidden, [*rows, keys - length], dtype_of(mask))], len(rows))
 
 
 def _padding(node: Node, mask: relax.Expr | None, batch: Any, keys: Any) -> relax.Expr | None:
@@ -102,7 +94,7 @@ def _multi_head(node: Node) -> relax.Expr:
         raise ValueError("packed queries, keys and values are not supported")
     if bias is not None:  # Keys and values that have heads already have their bias too.
         width = shape_of(projections[0])[-1]
-        biases = _parts(node, bias, [width, width, shape_of(bias)[0] - 2 * width])
+        biases = pieces(node, bias, -1, [width, width, shape_of(bias)[0] - 2 * width])
         pairs = zip(projections, biases, strict=True)
         projections = [op.add(x, own) if len(shape_of(x)) == 3 else x for x, own in pairs]
     return relax.Tuple(_with_padding(node, projections, [past_key, past_value], mask, added))
@@ -113,7 +105,7 @@ def _projecting(node: Node) -> relax.Expr:
     node.only_with(do_rotary=0, past_present_share_buffer=0)
     merged = matmul(node, x, weights)
     widths = node.attrs.get("qkv_hidden_sizes") or [shape_of(weights)[1] // 3] * 3
-    projections = _parts(node, merged if bias is None else op.add(merged, bias), widths)
+    projections = pieces(node, merged if bias is None else op.add(merged, bias), -1, widths)
     pasts = [None, None] if past is None else unstack(node, past, 0)
     output, *presents = _with_padding(node, projections, pasts, mask, added)
     if node.outputs == 1:
@@ -130,7 +122,7 @@ def _group_query(node: Node) -> relax.Expr:
     counts = [node.attrs[name] for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
     if projections[1] is None:
         width = shape_of(projections[0])[-1] // sum(counts)
-        projections = _parts(node, projections[0], [count * width for count in counts])
+        projections = pieces(node, projections[0], -1, [count * width for count in counts])
     query, key, value = (split_heads(node, x, count) for x, count in zip(projections, counts, strict=True))
     (batch, _, length, _), [total] = shape_of(query), node.values(6)
     offset: Any = 0 if past_key is None else shape_of(past_key)[2]

@@ -1,9 +1,13 @@
-"""ONNX defines many operators by a graph of simpler ones. That serves where there is no converter."""
+"""Operators that are a graph of simpler ones: a model's own functions, and many of ONNX's."""
+
+from collections.abc import Iterable
 
 import onnx
 from onnx import helper
 
 from snaplight.graph.onnx_import.node import Node, type_of
+
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def definition_of(proto: onnx.NodeProto, node: Node) -> tuple[onnx.GraphProto, int] | None:
@@ -24,13 +28,25 @@ def definition_of(proto: onnx.NodeProto, node: Node) -> tuple[onnx.GraphProto, i
     if not function.node:
         node.require_fixed()
         return None
-    given = [name for index, name in enumerate(function.input) if node.input(index) is not None]
-    wanted = function.output[: node.outputs]
+    defaults = [one.default_value for one in schema.attributes.values() if one.default_value.name]
+    return body_of(function, proto, defaults, version)
+
+
+def body_of(
+    function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Iterable[onnx.AttributeProto], opset: int
+) -> tuple[onnx.GraphProto, int]:
+    """As `definition_of`. ONNX's inliner drops a function's defaults, and skips one of another opset."""
+    given = [name for name, passed in zip(function.input, call.input, strict=False) if passed]
+    wanted = function.output[: len(call.output)]
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (given, wanted))
-    graph = helper.make_graph(function.node, node.op, inputs, outputs)
-    defaults = {name: one.default_value for name, one in schema.attributes.items() if one.default_value.name}
-    _bind(graph, defaults | {attr.name: attr for attr in proto.attribute}, set(function.input) - set(given))
-    return graph, max((one.version for one in function.opset_import if not one.domain), default=version)
+    graph = helper.make_graph(function.node, call.op_type, inputs, outputs)
+    attrs = {attr.name: attr for attr in (*defaults, *call.attribute)}
+    _bind(graph, attrs, set(function.input) - set(given))
+    return graph, opset_of(function, opset)
+
+
+def opset_of(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
+    return max((one.version for one in owner.opset_import if one.domain in STANDARD_DOMAINS), default=default)
 
 
 def _bind(graph: onnx.GraphProto, attrs: dict[str, onnx.AttributeProto], absent: set[str]) -> None:

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -28,7 +29,18 @@ from snaplight.graph.tensors import array_of
 
 MOST_SIZES = 64  # elements: a larger tensor is data
 MOST_MADE = 2**26  # elements: a larger result of smaller constants is left for kernels to compute
+MOST_QUANTIZED_STEPS = 2**17  # beyond every 16-bit result, whatever the zero point
 FINEST_STEP = 256  # float32 is exact on sizes in steps of one over this
+
+RANDOM = (
+    *("Bernoulli", "Dropout", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
+# ONNX's reference ignores an attribute, an input or the opset of these. None of them computes a shape.
+MISJUDGED = (
+    *("AveragePool", "BatchNormalization", "ConvTranspose", "GridSample", "LpPool", "MaxPool", "RoiAlign"),
+    *("GRU", "LSTM", "RNN", "Hardmax", "LogSoftmax", "Softmax", "ReduceSumSquare"),
+)
 
 # These only move the elements of the inputs in the slice.
 MOVES = {
@@ -71,13 +83,14 @@ def fold(node: Node) -> list[relax.Expr] | None:
         return [tensor_of(node, shape_of(node.input(0))[node.attrs.get("start") : node.attrs.get("end")])]
     if node.op == "Size":
         return [tensor_of(node, math.prod(shape_of(node.input(0))))]
-    if node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial") or handles_sequences(node):
+    if node.op in RANDOM or node.op in MISJUDGED or handles_sequences(node):
         return None
+    node = _in_newer_form(node)
     if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
         given_size = sum(math.prod(shape_of(value)) for value in node.inputs if value is not None)
-        if _output_size(node) > max(MOST_MADE, given_size):
+        if _output_size(node) > max(MOST_MADE, given_size) or _is_mean_of_nothing(node):
             return None
-        arrays = node.try_to_evaluate()
+        arrays = _within_range(node).try_to_evaluate()
         return arrays and list(map(constant, arrays))
     given = [node.array(index) for index, value in enumerate(node.inputs) if value is not None]
     if any(array is None or array.size > MOST_SIZES for array in given):
@@ -86,6 +99,25 @@ def fold(node: Node) -> list[relax.Expr] | None:
         return _moved(node)
     result = _computed(node, given)
     return result and [tensor_of(node, *result)]
+
+
+def _in_newer_form(node: Node) -> Node:
+    """ONNX's reference applies the attribute's axes one by one, so that each shifts the next."""
+    if node.op not in ("Squeeze", "Unsqueeze") or "axes" not in node.attrs:
+        return node
+    return replace(node, inputs=[node.input(0), constant(np.array(node.axes()))], attrs={}, opset=13)
+
+
+def _is_mean_of_nothing(node: Node) -> bool:
+    return node.op == "ReduceMean" and 0 in shape_of(node.input(0))
+
+
+def _within_range(node: Node) -> Node:
+    """ONNX's reference rounds to int32 before it saturates, which turns huge values such as a mask's over."""
+    if node.op != "QuantizeLinear" or dtype_of(node.input(0)) != "float32":
+        return node
+    most = np.float32(MOST_QUANTIZED_STEPS) * np.abs(array_of(node.input(1))).max()
+    return node.with_inputs(constant(np.clip(array_of(node.input(0)), -most, most)), *node.inputs[1:])
 
 
 def _output_size(node: Node) -> int:
@@ -150,7 +182,7 @@ def _moved(node: Node) -> list[relax.Expr] | None:
 def _computed(node: Node, arrays: list[Any]) -> tuple[Any, str] | None:
     dtype, function = dtype_of(node.input(0)), ELEMENTWISE.get(node.op)
     if node.op in ("ReduceProd", "ReduceSum") and "noop_with_empty_axes" not in node.attrs:
-        axes = tuple(node.attrs.get("axes") or node.values(1)) or None
+        axes = tuple(node.axes()) or None
         reduce = np.prod if node.op == "ReduceProd" else np.sum
         return reduce(arrays[0], axes, keepdims=bool(node.attrs.get("keepdims", 1))), dtype
     if node.op == "Cast":

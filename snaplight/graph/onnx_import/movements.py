@@ -1,7 +1,9 @@
 """Converters for the operators that take shapes and positions as inputs, which may be symbolic."""
 
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,13 @@ def reshape(node: Node, x: relax.Expr, shape: Any) -> relax.Expr:
         shape[shape.index(-1)] = count // rest
     if math.prod(shape) != count or any(isinstance(n, int) and n < 0 for n in shape):
         raise ValueError(refusal if is_fixed([count, *shape]) else f"{refusal} in every run")
+    if count == 0:  # To Relax, an extent of 0 means "as before".
+        return filled(node, 0, shape, dtype_of(x))
     return node.emit(op.reshape(x, shape_expr(shape)))
+
+
+def filled(node: Node, value: Any, shape: Sequence[Any], dtype: str) -> relax.Expr:
+    return node.emit(op.broadcast_to(constant(np.array(value, dtype)), shape_expr(shape)))
 
 
 def _reshape(node: Node) -> relax.Expr:
@@ -51,13 +59,19 @@ def _flatten(node: Node) -> relax.Expr:
 
 def _squeeze(node: Node) -> relax.Expr:
     shape = shape_of(node.input(0))
-    axes = node.attrs.get("axes") or node.values(1)
+    axes = node.axes()
     if not axes and node.input(1) is None:
         axes = [axis for axis, extent in enumerate(shape) if equals(extent, 1)]
     for axis in axes:
         if shape[checked_axis(axis, len(shape))] != 1:
             raise ValueError(f"axis {axis} has the extent {shape[axis]}, not 1")
     return op.squeeze(node.input(0), list(axes)) if axes else node.input(0)
+
+
+def _unsqueeze(node: Node) -> relax.Expr:
+    x, axes = node.input(0), node.axes()
+    rank = len(shape_of(x)) + len(axes)
+    return functools.reduce(op.expand_dims, sorted(checked_axis(axis, rank) for axis in axes), x)
 
 
 def broadcast(*shapes: Any) -> list[Any]:
@@ -102,6 +116,11 @@ def cut(node: Node, x: relax.Expr, axis: int, start: Any, end: Any, step: int = 
     if (start, end, step) == (0, shape[axis], 1):
         return x
     if is_fixed([start, end, shape[axis]]):
+        # Relax refuses an end before the start, and overflows on a huge step.
+        if not (kept := range(start, end, step)):
+            start, end, step = 0, 0, 1
+        elif abs(step) > shape[axis]:
+            start, end, step = kept[0], kept[0] + 1, 1
         return node.emit(
             op.strided_slice(x, [axis], [start], [end if end >= 0 else -shape[axis] - 1], [step])
         )
@@ -136,12 +155,23 @@ def _split(node: Node) -> relax.Expr:
     if not lengths:
         most = (extent + node.outputs - 1) // node.outputs
         lengths = [most] * (node.outputs - 1) + [extent - most * (node.outputs - 1)]
-    if sum(lengths) != extent or any(length < 0 for length in lengths):
-        raise ValueError(f"an axis of extent {extent} does not split into {list(lengths)}")
-    ends = list(itertools.accumulate(lengths))
+    ends = _ends(extent, lengths)
     if is_fixed(ends) and len(ends) > 1 and all(lengths):
         return op.split(x, ends[:-1], axis)
-    return relax.Tuple([cut(node, x, axis, end - n, end) for n, end in zip(lengths, ends, strict=True)])
+    return relax.Tuple(pieces(node, x, axis, lengths))
+
+
+def pieces(node: Node, x: relax.Expr, axis: int, lengths: Sequence[Any]) -> list[relax.Expr]:
+    shape = shape_of(x := node.emit(x))
+    axis = checked_axis(axis, len(shape))
+    pairs = zip(lengths, _ends(shape[axis], lengths), strict=True)
+    return [cut(node, x, axis, end - length, end) for length, end in pairs]
+
+
+def _ends(extent: Any, lengths: Sequence[Any]) -> list[Any]:
+    if sum(lengths) != extent or any(length < 0 for length in lengths):
+        raise ValueError(f"an axis of extent {extent} does not split into {list(lengths)}")
+    return list(itertools.accumulate(lengths))
 
 
 def concat(node: Node, parts: list[relax.Expr], axis: int) -> relax.Expr:
@@ -218,7 +248,10 @@ def _pad(node: Node) -> relax.Expr:
     extents = [n + before + after for n, (before, after) in zip(shape, pads.T, strict=True)]
     if any(isinstance(n, int) and n < 0 for n in extents):
         raise ValueError(f"it removes more than a tensor of shape {list(shape)} has")
-    plain = is_fixed(pads.flat) and (node.input(2) is None or is_constant(node.input(2)))
+    # Relax's own pad holds its value as a float.
+    plain = is_fixed(pads.flat) and (
+        node.input(2) is None or (is_constant(node.input(2)) and all(float(n) == n for n in node.values(2)))
+    )
     cuts = zip(shape, *pads, strict=True)
     if mode != "constant" or (plain and all(always(-min(a, 0) - min(b, 0), n) for n, a, b in cuts)):
         for axis, (before, after) in enumerate(pads.T):
@@ -253,4 +286,5 @@ MOVEMENTS: dict[str, Converter] = {
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Trilu": _trilu,
+    "Unsqueeze": _unsqueeze,
 }

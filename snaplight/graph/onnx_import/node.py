@@ -93,6 +93,10 @@ class Node:
         """The attribute `axis`, counted from the start. It is one of the first input's, or of `rank` axes."""
         return checked_axis(self.attrs.get("axis", default), rank or len(shape_of(self.input(0))))
 
+    def axes(self) -> list[int]:
+        """They were an attribute in older opsets, and are the second input in newer ones."""
+        return list(self.attrs.get("axes") or self.values(1))
+
     def text(self, name: str, default: str) -> str:
         return self.attrs[name].decode() if name in self.attrs else default
 
@@ -165,7 +169,9 @@ class Node:
     def try_to_evaluate(self) -> list[np.ndarray] | None:
         try:
             return self.evaluate()
-        except (NotImplementedError, RuntimeError):  # The reference lacks some old versions of operators.
+        except MemoryError:
+            raise
+        except Exception:  # The reference lacks many forms of operators, and fails on them in any way.
             return None
 
     def evaluate(self) -> list[np.ndarray]:

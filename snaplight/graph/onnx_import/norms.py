@@ -89,6 +89,8 @@ def _mean_variance_norm(node: Node) -> relax.Expr:
 
 def _batch_norm(node: Node) -> relax.Expr:
     node.only_with(training_mode=0)
+    if node.opset < 14 and node.outputs > 1:
+        raise ValueError("training mode, which its outputs of statistics ask for, is not supported")
     return node.convert_with_tvm()
 
 

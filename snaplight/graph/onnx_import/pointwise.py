@@ -10,7 +10,7 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.relax import op
 
-from snaplight.graph.onnx_import.movements import broadcast
+from snaplight.graph.onnx_import.movements import broadcast, filled
 from snaplight.graph.onnx_import.node import (
     Converter,
     Node,
@@ -52,7 +52,8 @@ def _mean(node: Node) -> relax.Expr:
 def _pow(node: Node) -> relax.Expr:
     """TVM refuses an exponent of another type. Small powers, as norms and GELU export them, are products."""
     base, exponent = node.inputs
-    if is_constant(exponent) and not shape_of(exponent) and (power := node.values(1)[0]) in SMALL_POWERS:
+    is_one = math.prod(shape_of(exponent)) == 1 and len(shape_of(exponent)) <= len(shape_of(base))
+    if is_constant(exponent) and is_one and (power := node.values(1)[0]) in SMALL_POWERS:
         return functools.reduce(op.multiply, [base] * int(power))
     if "float" not in dtype_of(base):
         raise ValueError("powers of integers, other than small constant ones, are not supported")
@@ -65,8 +66,8 @@ def _dropout(node: Node) -> relax.Expr:
     """TVM keeps it as an operator that nothing lowers."""
     if any(node.values(2)):
         raise ValueError("training mode is not supported")
-    kept = op.broadcast_to(relax.const(True, "bool"), shape_expr(shape_of(node.input(0))))
-    return node.input(0) if node.outputs == 1 else relax.Tuple([node.input(0), kept])
+    x = node.input(0)
+    return x if node.outputs == 1 else relax.Tuple([x, filled(node, True, shape_of(x), "bool")])
 
 
 def _cast_like(node: Node) -> relax.Expr:

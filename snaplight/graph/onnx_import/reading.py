@@ -16,6 +16,7 @@ from onnx.external_data_helper import (
 )
 
 from snaplight.errors import ModelError, first_line
+from snaplight.files import checked_path
 from snaplight.graph.onnx_import.dimensions import input_extents, variables_of, with_sums_marked
 from snaplight.graph.onnx_import.dtypes import DTYPES
 from snaplight.graph.onnx_import.walk import convert_graph
@@ -27,11 +28,11 @@ def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the proto"
     else:
-        model, name = _read_file(os.fspath(source)), os.fspath(source)
+        model = _read_file(name := checked_path(source))
     # Foreign bytes, and a file cut between two fields, can still parse.
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise ModelError(f"{name} is not a complete ONNX model")
-    for tensor in filter(uses_external_data, model.graph.initializer):
+    for tensor in filter(uses_external_data, _get_all_tensors(model)):
         raise ModelError(f"the external data of {tensor.name!r} is not loaded: pass the model's path instead")
     for value in (*model.graph.input, *model.graph.output):
         for text in (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)):

@@ -9,8 +9,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from snaplight.graph.onnx_import.movements import cut, reshape, stack, unstack
-from snaplight.graph.onnx_import.node import Converter, Node, constant, dtype_of, shape_expr, shape_of
+from snaplight.graph.onnx_import.movements import cut, filled, pieces, reshape, stack, unstack
+from snaplight.graph.onnx_import.node import Converter, Node, constant, dtype_of, shape_of
 from snaplight.graph.onnx_import.products import matmul
 
 ACTIVATIONS = {b"relu": op.nn.relu, b"sigmoid": op.sigmoid, b"tanh": op.tanh}
@@ -30,9 +30,7 @@ class _Cell:
     def gates(self, x: relax.Expr) -> list[relax.Expr]:
         """Its last axis, cut into parts as wide as the hidden state."""
         shape, width = shape_of(x := self.node.emit(x)), shape_of(self.weights)[0]
-        return [
-            cut(self.node, x, len(shape) - 1, start, start + width) for start in range(0, shape[-1], width)
-        ]
+        return pieces(self.node, x, -1, [width] * (shape[-1] // width))
 
     def product(self, hidden: relax.Expr) -> relax.Expr:
         return op.add(matmul(self.node, hidden, self.weights), self.bias)
@@ -104,9 +102,7 @@ def _direction(node: Node, step: Callable[..., list[relax.Expr]], index: int, wa
     )
     inputs = op.add(matmul(node, x, op.permute_dims(own(1))), cut(node, biases, 0, 0, features))
     given = [own(5 + n, time_axis) for n in range(2 if node.op == "LSTM" else 1)]
-    states = [
-        node.emit(op.broadcast_to(zero, shape_expr([batch, width]))) if one is None else one for one in given
-    ]
+    states = [filled(node, 0, [batch, width], dtype) if one is None else one for one in given]
     outputs = []
     for time, current in list(enumerate(unstack(node, inputs, time_axis)))[::way]:
         new = list(map(node.emit, step(cell, current, *states)))

@@ -9,11 +9,14 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from snaplight.graph.onnx_import.folding import tensor_of
-from snaplight.graph.onnx_import.movements import cut
+from snaplight.graph.onnx_import.movements import cut, filled
 from snaplight.graph.onnx_import.node import Converter, Node, checked_axis, dtype_of, shape_of
-from snaplight.graph.onnx_import.sizes import require_positive
+from snaplight.graph.onnx_import.sizes import always, is_fixed, require_positive
 
 PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
+
+# ONNX leaves the mean undefined, and this is onnxruntime's.
+OF_NOTHING = {"ReduceMax": -math.inf, "ReduceMean": 0, "ReduceMin": math.inf}
 
 Reduce = Callable[[Callable[..., relax.Expr], relax.Expr], relax.Expr]
 
@@ -54,16 +57,23 @@ FORMULAS: dict[str, Callable[[Reduce, relax.Expr], relax.Expr]] = {
 def _reduction(node: Node) -> relax.Expr:
     """With `noop_with_empty_axes`, TVM also leaves out the steps before and after the reduction."""
     x = node.input(0)
-    rank = len(shape_of(x))
-    axes = [checked_axis(axis, rank) for axis in node.attrs.get("axes") or node.values(1)]
-    axes = axes or ([] if node.attrs.get("noop_with_empty_axes") else list(range(rank)))
+    shape, keepdims = shape_of(x), bool(node.attrs.get("keepdims", 1))
+    axes = [checked_axis(axis, len(shape)) for axis in node.axes()]
+    axes = axes or ([] if node.attrs.get("noop_with_empty_axes") else list(range(len(shape))))
+    count = math.prod(shape[axis] for axis in axes)
 
     def reduce(function: Callable[..., relax.Expr], terms: relax.Expr) -> relax.Expr:
-        return node.emit(function(terms, axes, bool(node.attrs.get("keepdims", 1))) if axes else terms)
+        return node.emit(function(terms, axes, keepdims) if axes else terms)
 
     if "int" in dtype_of(x) and node.op in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
         return op.astype(FORMULAS[node.op](reduce, node.emit(op.astype(x, "float32"))), dtype_of(x))
-    return FORMULAS[node.op](reduce, x)
+    result = node.emit(FORMULAS[node.op](reduce, x))
+    if count == 0 and node.op in OF_NOTHING and (node.op == "ReduceMean" or "float" in dtype_of(x)):
+        return filled(node, OF_NOTHING[node.op], shape_of(result), dtype_of(x))
+    if node.op == "ReduceMean" and not all(always(1, shape[axis]) for axis in axes):
+        has_terms = op.greater(tensor_of(node, count), relax.const(0, "int64"))
+        return op.where(has_terms, result, relax.const(OF_NOTHING[node.op], dtype_of(x)))
+    return result
 
 
 def _running_sum(node: Node) -> relax.Expr:
@@ -96,8 +106,25 @@ def _place_of_extreme(node: Node) -> relax.Expr:
     require_positive(shape_of(x)[axis])
     find, last = op.argmax if node.op == "ArgMax" else op.argmin, shape_of(x)[axis] - 1
     if not node.attrs.get("select_last_index"):
-        return find(x, axis, keepdims)
-    return op.subtract(tensor_of(node, last), find(cut(node, x, axis, last, -1, -1), axis, keepdims))
+        return first_place(find, x, axis, keepdims)
+    backwards = cut(node, x, axis, last, -1, -1)
+    return op.subtract(tensor_of(node, last), first_place(find, backwards, axis, keepdims))
+
+
+def first_place(find: Callable[..., relax.Expr], x: relax.Expr, axis: int, keepdims: bool) -> relax.Expr:
+    """TVM gives -1 if no element beats the end of the type's range, as in a row of unsigned zeros."""
+    return op.maximum(find(x, axis, keepdims), relax.const(0, "int64"))
+
+
+def _top_k(node: Node) -> relax.Expr:
+    """TVM takes a count of 0 to mean all, and refuses to leave the order open."""
+    shape, axis, [count] = list(shape_of(node.input(0))), node.axis(-1), node.values(1) or [node.attrs["k"]]
+    if is_fixed([count, shape[axis]]) and not 0 <= count <= shape[axis]:
+        raise ValueError(f"an axis of extent {shape[axis]} has no {count} elements")
+    if count != 0:
+        return node.with_attrs(sorted=1).convert_with_tvm()
+    shape[axis] = 0
+    return relax.Tuple([filled(node, 0, shape, dtype) for dtype in (dtype_of(node.input(0)), "int64")])
 
 
 REDUCTIONS: dict[str, Converter] = {
@@ -105,4 +132,5 @@ REDUCTIONS: dict[str, Converter] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), _place_of_extreme),
     "CumProd": _running_product,
     "CumSum": _running_sum,
+    "TopK": _top_k,
 }

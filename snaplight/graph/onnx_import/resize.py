@@ -28,10 +28,8 @@ SPATIAL_AXES = {"NCHW": (2, 3), "NHWC": (1, 2)}
 
 
 def resize(node: Node) -> relax.Expr:
-    if node.opset < 11:  # Upsample and the first Resize have no region of interest, and one way to sample.
-        factors = node.input(1) if node.opset >= 9 else constant(np.array(node.attrs["scales"], np.float32))
-        node = replace(node, inputs=[node.input(0), None, factors], opset=11)
-        node = node.with_attrs(coordinate_transformation_mode=b"asymmetric", nearest_mode=b"floor")
+    if node.opset < 11:
+        return _old_resize(node)
     if _coordinates(node) == "tf_crop_and_resize":
         raise ValueError("tf_crop_and_resize is not supported")
     x = node.input(0)
@@ -56,6 +54,16 @@ def resize(node: Node) -> relax.Expr:
                 return _relax_resize(node, [sizes[axis] for axis in pair], layout)
     for axis in changed:
         x = node.builder.normalize(_resample(x, axis, _weights(node, shape[axis], sizes[axis], scales[axis])))
+    return x
+
+
+def _old_resize(node: Node) -> relax.Expr:
+    """Upsample and the first Resize have one way to sample, which rounds up where an axis shrinks."""
+    x, scales = node.input(0), np.array(node.attrs.get("scales") or node.values(1), np.float32)
+    attrs = {"mode": node.attrs.get("mode", b"nearest"), "coordinate_transformation_mode": b"asymmetric"}
+    for factors, way in ((np.minimum(scales, 1), b"ceil"), (np.maximum(scales, 1), b"floor")):
+        newer = replace(node, op="Resize", inputs=[x, None, constant(factors)], attrs=attrs, opset=11)
+        x = node.emit(resize(newer.with_attrs(nearest_mode=way)))
     return x
 
 

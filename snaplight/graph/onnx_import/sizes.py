@@ -171,6 +171,10 @@ def to_tir(extent: Extent) -> ir.Expr:
     return _evaluate(extent, lambda variable: variable.var)
 
 
+def at_bounds(extent: Extent) -> int:
+    return _evaluate(extent, lambda variable: variable.most)
+
+
 def is_fixed(extents: Iterable[Any]) -> bool:
     return not any(isinstance(extent, Size) for extent in extents)
 

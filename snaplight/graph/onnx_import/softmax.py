@@ -1,4 +1,6 @@
-"""Converters for softmax and its logarithm."""
+"""Converters for softmax, its logarithm and hardmax."""
+
+from typing import Any
 
 from tvm import relax
 from tvm.relax import op
@@ -6,6 +8,7 @@ from tvm.relax import op
 from snaplight.graph.onnx_import.movements import reshape
 from snaplight.graph.onnx_import.node import Converter, Node, dtype_of, shape_of
 from snaplight.graph.onnx_import.pointwise import log1p
+from snaplight.graph.onnx_import.reductions import first_place
 
 
 def _softmax(node: Node) -> relax.Expr:
@@ -13,7 +16,7 @@ def _softmax(node: Node) -> relax.Expr:
     x, axis = node.input(0), node.axis(-1 if node.opset >= 13 else 1)
     shape, flattens = shape_of(x), node.opset < 13 and axis < len(shape_of(x)) - 1
     x = reshape(node, x, [*shape[:axis], -1]) if flattens else x
-    y = op.nn.softmax(x, axis) if node.op == "Softmax" else _log_softmax(node, x, axis)
+    y = op.nn.softmax(x, axis) if node.op == "Softmax" else OTHER_FORMS[node.op](node, x, axis)
     return reshape(node, y, shape) if flattens else y
 
 
@@ -28,4 +31,12 @@ def _log_softmax(node: Node, x: relax.Expr, axis: int) -> relax.Expr:
     return op.astype(op.subtract(shifted, log1p(node, others)), dtype_of(x))
 
 
-SOFTMAXES: dict[str, Converter] = dict.fromkeys(("LogSoftmax", "Softmax"), _softmax)
+def _hardmax(node: Node, x: relax.Expr, axis: int) -> relax.Expr:
+    def element(at: tuple[Any, ...], places: Any) -> Any:
+        return (places(*at[:axis], *at[axis + 1 :]) == at[axis]).astype(dtype_of(x))
+
+    return node.compute("hardmax", shape_of(x), element, first_place(op.argmax, x, axis, False))
+
+
+OTHER_FORMS = {"Hardmax": _hardmax, "LogSoftmax": _log_softmax}
+SOFTMAXES: dict[str, Converter] = dict.fromkeys(("Softmax", *OTHER_FORMS), _softmax)

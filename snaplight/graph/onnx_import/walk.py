@@ -6,13 +6,14 @@ in terms of the inputs' sizes, and with it everything computed from shapes.
 """
 
 import contextlib
+import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx.inliner
 import tvm
 from onnx import numpy_helper
 from tvm import relax
@@ -23,11 +24,11 @@ from snaplight.graph.conditions import LOWER_BOUNDS
 from snaplight.graph.onnx_import.agreement import check_extents
 from snaplight.graph.onnx_import.control_flow import CONTROL_FLOW
 from snaplight.graph.onnx_import.converters import ALL_CONVERTERS
-from snaplight.graph.onnx_import.definitions import definition_of
+from snaplight.graph.onnx_import.definitions import STANDARD_DOMAINS, body_of, definition_of, opset_of
 from snaplight.graph.onnx_import.dtypes import DTYPES, WIDENING, check_dtype, widened
 from snaplight.graph.onnx_import.folding import fold, handles_sequences
 from snaplight.graph.onnx_import.integers.converter import IntegerConverter
-from snaplight.graph.onnx_import.integers.forms import in_qdq_form
+from snaplight.graph.onnx_import.integers.forms import MADE_UP, in_qdq_form
 from snaplight.graph.onnx_import.movements import broadcast
 from snaplight.graph.onnx_import.node import (
     Known,
@@ -39,34 +40,36 @@ from snaplight.graph.onnx_import.node import (
     shape_of,
 )
 from snaplight.graph.onnx_import.shaping import SHAPING_INPUTS
-from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, in_scope, is_fixed
+from snaplight.graph.onnx_import.sizes import Extent, Unsettled, Variable, at_bounds, in_scope, is_fixed
 from snaplight.graph.onnx_import.weights import UNPACKED, dequantized_weight, weights_to_keep
-from snaplight.graph.options import QUANTIZED
+from snaplight.graph.options import OVERSIZED, QUANTIZED
+from snaplight.runtime.formulas import LARGEST_EXTENT
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 MOST_NODES = 500_000  # loops within loops could unroll for hours
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
+PLAIN_CONSTANTS = {
+    "value_float": "float32",
+    "value_floats": "float32",
+    "value_int": "int64",
+    "value_ints": "int64",
+}
+
+# An array is a constant of a type that no kernel has. A node is one whose converter left this output out.
+Value: TypeAlias = relax.Expr | np.ndarray | onnx.NodeProto
 
 
 def convert_graph(
     model: onnx.ModelProto, inputs: Mapping[str, tuple[Sequence[Extent], str]], variables: Sequence[Variable]
 ) -> tvm.IRModule:
     """The module for a model whose inputs have the given shapes and dtypes."""
-    opset = max(
-        (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS),
-        default=OLDEST_OPSET,
-    )
-    if opset < OLDEST_OPSET:
+    if (opset := min(opset_of(one, OLDEST_OPSET) for one in (model, *model.functions))) < OLDEST_OPSET:
         raise ModelError(f"opset {opset} is too old: convert the model to opset 11 or later")
-    if model.functions:
-        with _blame("cannot inline the model's functions"):
-            model = onnx.inliner.inline_local_functions(model)
     params = {
         name: relax.Var(_identifier(name, index), relax.TensorType(shape_expr(shape), dtype))
         for index, (name, (shape, dtype)) in enumerate(inputs.items())
     }
     builder = relax.BlockBuilder()
-    walk, failure = _Walk(builder, opset, dict(params), weights_to_keep(model.graph)), None
+    walk, failure = _Walk(builder, model, params), None
     with in_scope(variables), builder.function("main", list(params.values()), {"num_input": len(params)}):
         with builder.dataflow():
             try:
@@ -75,9 +78,12 @@ def convert_graph(
                 outputs, failure = [], error
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
+        oversized = next(walk.oversized(), None)
     if failure:
         raise failure
     mod = relax.transform.DeadCodeElimination()(builder.get())
+    if oversized:
+        mod = mod.with_attr(OVERSIZED, oversized)
     if variables:
         mod["main"] = mod["main"].with_attr(
             {
@@ -90,14 +96,13 @@ def convert_graph(
 
 class _Walk:
     def __init__(
-        self, builder: relax.BlockBuilder, opset: int, values: dict[str, relax.Expr], kept: set[str]
+        self, builder: relax.BlockBuilder, model: onnx.ModelProto, inputs: Mapping[str, relax.Expr]
     ) -> None:
         self.builder = builder
-        self.opset = opset
-        self.values: MutableMapping[str, relax.Expr] = values
-        self.unconverted: dict[str, onnx.NodeProto] = {}  # optional outputs that a converter left out
-        self.kept = kept  # weights that stay quantised
-        self.narrow: dict[str, np.ndarray] = {}  # constants of types that no kernel has
+        self.opset = opset_of(model, OLDEST_OPSET)
+        self.functions = {(one.domain, one.name, one.overload): one for one in model.functions}
+        self.values: MutableMapping[str, Value] = dict(inputs)
+        self.kept = weights_to_keep(model.graph)
         self.count = 0  # of the nodes so far
         self.known = Known()
         self.integers = IntegerConverter(self._outputs)
@@ -109,10 +114,18 @@ class _Walk:
                 raise ModelError(f"output {declared.name!r} is not a tensor of numbers")
         return outputs
 
+    def oversized(self) -> Iterator[str]:
+        """The tensors that are too large to store. They do no harm if they are fused away."""
+        for name, value in self.values.items():
+            if isinstance(getattr(value, "ty", None), relax.TensorType) and MADE_UP not in name:
+                shape = list(map(at_bounds, shape_of(value)))
+                if math.prod(shape) > LARGEST_EXTENT:
+                    yield f"tensor {name!r} of shape {shape}"
+
     def graph(self, graph: onnx.GraphProto) -> list[relax.Expr]:
         for tensor in graph.initializer:
             with _blame(f"cannot read the weight {tensor.name!r}"):
-                self._add_constant(tensor.name, tensor)
+                self._add_constant(tensor.name, numpy_helper.to_array(tensor))
         for proto in _live_nodes(graph):
             with _blame(_refusal(proto)):
                 for part in in_qdq_form(proto, lambda name: len(shape_of(self._value(name)))):
@@ -120,18 +133,15 @@ class _Walk:
         with _blame("cannot import the graph's outputs"):
             return [self._value(output.name) for output in graph.output]
 
-    def _subgraph(
-        self, graph: onnx.GraphProto, inputs: Sequence[relax.Expr], opset: int = 0
-    ) -> list[relax.Expr]:
+    def _subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Value], opset: int = 0) -> list[relax.Expr]:
         """Its names hide those outside it, and end with it."""
-        outer = self.values, self.narrow, self.unconverted, self.opset
+        outer = self.values, self.kept, self.opset
         self.values = ChainMap(dict(zip((one.name for one in graph.input), inputs, strict=True)), self.values)
-        self.narrow, self.unconverted = dict(self.narrow), dict(self.unconverted)
-        self.opset = opset or self.opset
+        self.kept, self.opset = set(), opset or self.opset
         try:
             return self.graph(graph)
         finally:
-            self.values, self.narrow, self.unconverted, self.opset = outer
+            self.values, self.kept, self.opset = outer
 
     def _by_definition(self, proto: onnx.NodeProto, node: Node) -> list[relax.Expr]:
         if not (found := definition_of(proto, node)):
@@ -141,32 +151,39 @@ class _Walk:
         except ModelError as error:  # The model does not have the nodes that this names.
             raise error.__cause__ or error from None
 
-    def _add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
-        array = numpy_helper.to_array(tensor)
-        if array.dtype.name in DTYPES:
-            self.values[name] = constant(array)
-        else:
-            self.narrow[name] = array
+    def _call(self, function: onnx.FunctionProto, proto: onnx.NodeProto) -> None:
+        body, opset = body_of(function, proto, function.attribute_proto, self.opset)
+        inputs = [self._lookup(name) for name in proto.input if name]
+        self.values.update(zip(proto.output, self._subgraph(body, inputs, opset), strict=True))
 
-    def _value(self, name: str, reader: str = "") -> relax.Expr:
-        if name in self.unconverted:
-            raise ModelError(f"{_refusal(self.unconverted[name])}: its output {name!r} is not supported")
-        if name in self.narrow:
-            return constant(widened(self.narrow[name]) if reader in WIDENING else self.narrow[name])
+    def _add_constant(self, name: str, array: np.ndarray) -> None:
+        self.values[name] = constant(array) if array.dtype.name in DTYPES else array
+
+    def _lookup(self, name: str) -> Value:
         if name not in self.values:
             raise ValueError(f"nothing computes {name!r}")
         return self.values[name]
+
+    def _value(self, name: str, reader: str = "") -> relax.Expr:
+        value = self._lookup(name)
+        if isinstance(value, onnx.NodeProto):
+            raise ModelError(f"{_refusal(value)}: its output {name!r} is not supported")
+        if isinstance(value, np.ndarray):
+            return constant(widened(value) if reader in WIDENING else value)
+        return value
 
     def _add(self, proto: onnx.NodeProto) -> None:
         op, self.count = _name(proto), self.count + 1
         if self.count > MOST_NODES:
             raise ValueError(f"with its loops unrolled, the graph has more than {MOST_NODES:,} nodes")
+        if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
+            return self._call(function, proto)
         attrs = {attr.name: onnx.helper.get_attribute_value(attr) for attr in proto.attribute}
+        if op == "Constant" and (array := _constant_of(attrs)) is not None:
+            return self._add_constant(proto.output[0], array)
         attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items() if v != []}
-        if op == "Constant" and "value" in attrs:
-            return self._add_constant(proto.output[0], attrs["value"])
         inputs = [self._value(name, op) if name else None for name in proto.input]
-        if op.endswith("GatherBlockQuantized") and proto.input[0] in self.narrow:
+        if op.endswith("GatherBlockQuantized") and isinstance(self.values[proto.input[0]], np.ndarray):
             attrs[UNPACKED] = 1
         node = Node(op, inputs, attrs, len(proto.output), self.opset, self.builder, self.known)
         for index in SHAPING_INPUTS.get(proto.op_type, ()):
@@ -184,7 +201,7 @@ class _Walk:
         else:
             outputs = self.integers.outputs(node)
         self.values.update(zip(proto.output, outputs, strict=False))
-        self.unconverted.update(dict.fromkeys(proto.output[len(outputs) :], proto))
+        self.values.update(dict.fromkeys(proto.output[len(outputs) :], proto))
 
     def _outputs(self, node: Node) -> list[relax.Expr]:
         if node.op == "Identity":
@@ -225,14 +242,27 @@ class _Walk:
 
 def _live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that an output depends on: an unsupported operator elsewhere does no harm."""
-    if any(node.op_type in CONTROL_FLOW for node in graph.node):  # They read values without listing them.
-        return list(graph.node)
     needed, live = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
         if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
+            needed.update(_names_read(node))
             live.append(node)
     return live[::-1]
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """A node's graphs read outer values without listing them."""
+    yield from filter(None, node.input)
+    for graph in (attr.g for attr in node.attribute if attr.HasField("g")):
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from _names_read(inner)
+
+
+def _constant_of(attrs: Mapping[str, Any]) -> np.ndarray | None:
+    if "value" in attrs:
+        return numpy_helper.to_array(attrs["value"])
+    return next((np.array(attrs[key], dtype) for key, dtype in PLAIN_CONSTANTS.items() if key in attrs), None)
 
 
 def _identifier(name: str, index: int) -> str:

@@ -108,12 +108,20 @@ def _with_ceiling_as_pads(node: Node) -> Node:
     return node.with_attrs(pads=befores + ends, ceil_mode=0, count_include_pad=0, auto_pad=b"NOTSET")
 
 
+def _lp_pool(node: Node) -> relax.Expr:
+    """TVM scales a mean back to a sum, which is right only for whole windows."""
+    node = with_explicit_pads(node)
+    return (_with_ceiling_as_pads(node) if node.attrs.get("ceil_mode") else node).convert_with_tvm()
+
+
 def _roi_align(node: Node) -> relax.Expr:
-    """TVM does not check which image a region names."""
+    """TVM does not check which image a region names, and shifts by half a pixel before it scales."""
     node.only_with(mode=b"avg")
     x, regions, images = node.inputs
     images = node.compute("wrap", shape_of(images), lambda at, x, n: x(*at) % n, images, shape_of(x)[0])
-    return node.with_inputs(x, regions, images).convert_with_tvm()
+    scale = relax.const(node.attrs.get("spatial_scale", 1), dtype_of(regions))
+    regions = node.emit(op.multiply(regions, scale))
+    return node.with_inputs(x, regions, images).with_attrs(spatial_scale=1.0).convert_with_tvm()
 
 
 def _max_roi_pool(node: Node) -> relax.Expr:
@@ -144,6 +152,7 @@ def _conv_transpose(node: Node) -> relax.Expr:
 WINDOWS: dict[str, Converter] = {
     **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _windowed),
     "ConvTranspose": _conv_transpose,
+    "LpPool": _lp_pool,
     "MaxRoiPool": _max_roi_pool,
     "RoiAlign": _roi_align,
 }

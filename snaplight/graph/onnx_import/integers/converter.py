@@ -107,7 +107,7 @@ class IntegerConverter:
             return emit(node, "average_pool", quantized.average_pool, x.tensor, *operands)
         rank = len(shape_of(x.tensor))
         positions = list(range(2, rank))
-        axes = node.attrs.get("axes") or node.values(1) if node.op == "ReduceMean" else positions
+        axes = node.axes() if node.op == "ReduceMean" else positions
         if not positions or sorted(axis % rank for axis in axes) != positions:
             return None
         mean = emit(node, "average_pool", quantized.global_average_pool, x.tensor, x.quantization, output)

@@ -11,6 +11,8 @@ from onnx import helper
 
 from snaplight.graph.onnx_import.node import CONTRIB
 
+MADE_UP = "\0"  # marks the names of the added nodes, since no model has it in its own
+
 
 class _Expansion:
     """The nodes that replace one. An operand is three inputs in a row: integers, scale and zero point."""
@@ -24,7 +26,7 @@ class _Expansion:
         return self.proto.input[index] if index < len(self.proto.input) else ""
 
     def add(self, op: str, *inputs: str, **attrs: Any) -> str:
-        output = f"{self.proto.output[0]}\0{len(self.nodes)}"  # a name that no model has
+        output = f"{self.proto.output[0]}{MADE_UP}{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, inputs, [output], **attrs))
         return output
 

@@ -10,20 +10,8 @@ from snaplight.graph.onnx_import.node import constant, dtype_of, shape_of
 from snaplight.graph.quantized import Quantization
 
 POINTWISE = (
-    *(
-        "Abs",
-        "Add",
-        "Celu",
-        "Clip",
-        "Div",
-        "Elu",
-        "Erf",
-        "Exp",
-        "Gelu",
-        "HardSigmoid",
-        "HardSwish",
-        "LeakyRelu",
-    ),
+    *("Abs", "Add", "Celu", "Clip", "Div", "Elu", "Erf", "Exp"),
+    *("Gelu", "HardSigmoid", "HardSwish", "LeakyRelu"),
     *("Log", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Selu"),
     *("Sigmoid", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh"),
 )
