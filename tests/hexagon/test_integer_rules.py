@@ -118,15 +118,15 @@ def test_a_choice_between_words():
     np.testing.assert_array_equal(computed("elementwise", define, x).output, expected)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_padding_does_not_overwrite_a_word_that_is_copied_in_parts(size):
+@pytest.mark.parametrize(("size", "rule"), [(2, "default"), (3, "elementwise")])
+def test_padding_does_not_overwrite_a_word_that_is_copied_in_parts(size, rule):
     x, fill = integers((size, 2, 64), "uint8"), tirx.const(7, "uint8")
 
     def define(x):
         return te.compute((70, 4), lambda n, j: tirx.if_then_else(n < 64, x[j % size, j // size, n], fill))
 
     expected = np.pad(x.T.reshape(64, -1)[:, :4], [(0, 6), (0, 0)], constant_values=7)
-    np.testing.assert_array_equal(computed("elementwise", define, x).output, expected)
+    np.testing.assert_array_equal(computed(rule, define, x).output, expected)
 
 
 def test_both_factors_can_go_in_vectors():
