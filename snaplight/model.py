@@ -15,7 +15,7 @@ from snaplight import targets
 from snaplight.device_target import target_for
 from snaplight.files import check_writable, checked_path, replacing
 from snaplight.graph.compiling import Compiled, compile_source
-from snaplight.graph.exporting import check_unbounded, library_of
+from snaplight.graph.exporting import library_of
 from snaplight.graph.hosts import export_target
 from snaplight.graph.onnx_import import external_files
 from snaplight.graph.options import Options
@@ -180,9 +180,13 @@ class Model:
             )
             write_plan(path, self.plan, notes)
             return
-        check_unbounded(self._variants.bounds)
         library = library_of(
-            self._source, dict(self._latest_variant()), target, self._options, Path(path).name
+            self._source,
+            dict(self._latest_variant()),
+            self.plan.sizing,
+            target,
+            self._options,
+            Path(path).name,
         )
         with replacing(path) as file:
             file.write(library)

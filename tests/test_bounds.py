@@ -242,8 +242,3 @@ def test_on_hexagon_bounds_check_the_inputs():
     assert_close(model.run({"x": np.arange(3, dtype="int32")})[0], [0, 2, 4])
     with pytest.raises(sl.InputError, match=r"input 'x' .* the bound of 'n' is 5"):
         model.run({"x": np.arange(6, dtype="int32")})
-
-
-def test_a_library_is_refused(model, tmp_path):
-    with pytest.raises(sl.InputError, match=r"fixed shapes.*\.plan"):
-        model.export(tmp_path / "net.so")

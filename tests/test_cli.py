@@ -251,7 +251,6 @@ def bad_files():
         ("run cut.onnx", "cut.onnx is not a complete ONNX model"),
         ("explain x.npy --json", "x.npy is not a complete ONNX model"),
         ("run latin.onnx", "the name b'\\xe9' is not UTF-8"),
-        ("compile batched.onnx --bound batch=4 -o net.so", "a library is for fixed shapes"),
         ("run batched.onnx --shape x=0,4,6,6", "positive integers"),
         ("run inner", "cannot read inner"),
         ("run inner/lost.onnx", "cannot read the external data of inner/lost.onnx"),

@@ -11,7 +11,7 @@ from snaplight.cli.outputs import check_destination
 from snaplight.cli.printing import printable, show, show_json
 from snaplight.cli.progress import progress
 from snaplight.cli.summary import heading, model_record
-from snaplight.graph.exporting import check_exportable, check_unbounded
+from snaplight.graph.exporting import check_exportable
 from snaplight.graph.hosts import export_target, is_android
 from snaplight.runtime.plan_file import SUFFIX
 from snaplight.targets import is_hexagon
@@ -22,7 +22,6 @@ def main(args: Namespace) -> int:
     target = export_target(job.target, args.host, args.output)
     if not args.output.endswith(SUFFIX):
         check_exportable(target)
-        check_unbounded(job.bounds)
     check_destination(args.output, (), job.files())
     with progress() as report:
         model = job.compile(report)

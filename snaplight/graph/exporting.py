@@ -17,13 +17,15 @@ from snaplight.graph.hosts import is_android
 from snaplight.graph.options import Options
 from snaplight.graph.pipeline import pipeline_for, rules_for
 from snaplight.graph.quiet import without_scope_warnings
-from snaplight.graph.shapes import Bounds, Shapes
-from snaplight.graph.sources import PrimFuncSource, Source, with_values
+from snaplight.graph.shapes import Shapes
+from snaplight.graph.size_checks import with_size_checks
+from snaplight.graph.sources import PrimFuncSource, Source
 from snaplight.graph.vm_storage import check_storage
 from snaplight.runtime.hexagon.library import link_library
 from snaplight.runtime.hexagon.tools import find_zig
 from snaplight.runtime.host_library import link_host_library
 from snaplight.runtime.plan_file import SUFFIX
+from snaplight.runtime.sizing import Sizing
 from snaplight.tir_pipeline import TIR_PIPELINE
 
 
@@ -32,25 +34,23 @@ def check_exportable(target: Target) -> None:
     find_zig("hexagon" if targets.is_hexagon(target) else "android")
 
 
-def check_unbounded(bounds: Bounds) -> None:
-    """TVM's runtime would take an input over its bound without complaint, and give wrong results."""
-    if bounds:
-        raise InputError(
-            f"a library is for fixed shapes: save a model with bounds as NAME{SUFFIX}, or fix them"
-        )
-
-
-def library_of(source: Source, shapes: Shapes, target: Target, options: Options, name: str) -> bytes:
+def library_of(
+    source: Source, shapes: Shapes, sizing: Sizing, target: Target, options: Options, name: str
+) -> bytes:
     """The kernels, and for a graph the Relax executable with its weights."""
+    if sizing.length is not None:
+        raise InputError(f"a library cannot hold caches: save the model as NAME{SUFFIX}, or leave them out")
     check_exportable(target)
     with reporting_failures():
         if isinstance(source, PrimFuncSource):
-            func = with_values(source.with_shapes(shapes, {}), {}).with_attr("global_symbol", "main")
+            func = source.with_shapes(shapes, sizing.bounds).with_attr("global_symbol", "main")
             with target:
                 mod = dlight.ApplyDefaultSchedule(*rules_for(target, options))(tvm.IRModule({"main": func}))
             built = tvm.compile(mod, target, tir_pipeline=TIR_PIPELINE)
         else:
-            mod = pipeline_for(target, options)(source.with_shapes(shapes, {}))
+            mod = pipeline_for(target, options)(
+                with_size_checks(source.with_shapes(shapes, sizing.bounds), sizing)
+            )
             if not targets.is_hexagon(target):
                 check_storage(mod, target)
             built = tvm.compile(_with_host_code(mod), target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)

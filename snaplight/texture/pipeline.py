@@ -22,6 +22,7 @@ from snaplight.texture.border import drop_border_guards
 from snaplight.texture.builtins import with_opencl_builtins
 from snaplight.texture.constants import with_exact_constants
 from snaplight.texture.flat import FLAT, flatten_layers
+from snaplight.texture.launching import skip_empty_launches
 from snaplight.texture.lowering import guard_buffer_selects, lower_textures, name_store_indices
 from snaplight.texture.names import with_valid_names
 from snaplight.texture.scopes import GLOBAL, is_texture
@@ -151,7 +152,9 @@ def _finish_kernel(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def host_passes() -> Pass:
-    return Sequential([on_functions(lower_allocations), stock.finalize_host_passes()])
+    return Sequential(
+        [on_functions(lower_allocations), on_bodies(skip_empty_launches), stock.finalize_host_passes()]
+    )
 
 
 def packed_passes() -> Pass:

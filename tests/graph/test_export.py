@@ -4,22 +4,27 @@ import platform
 import re
 import struct
 import subprocess
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
 import pytest
 import tvm
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 
 import snaplight as sl
 from benchmarks.layers import Layer
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.cli import main
+from snaplight.graph.size_checks import with_size_checks
 from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes, separate_constants
+from snaplight.runtime.formulas import Formula, evaluate
 from snaplight.runtime.plan import Image
+from snaplight.runtime.sizing import Sizing
 from snaplight.texture.scopes import GLOBAL, TEXTURE_SCOPES, image_extents
 from tests.support import prim_func, random, relax_module
 
+N = tirx.Var("n", "int64")
 SHAPE = 1, 8, 6, 64
 WEIGHTS = [random((8, 8, 3, 3), seed=seed) for seed in range(2)]
 
@@ -155,6 +160,57 @@ def test_a_model_with_no_kernels(tmp_path, target, host):
     assert "__tvm_ffi__library_bin" in symbols(path)
 
 
+def test_a_library_with_bounds_has_the_plans_kernels(tmp_path):
+    def build(x):
+        return relax.op.nn.relu(relax.op.nn.conv2d(x, relax.const(WEIGHTS[0])))
+
+    model = sl.compile(relax_module(build, x=(1, 8, N, 6)), bounds={"n": 9})
+    model.export(path := tmp_path / "net.so", "android")
+    kernels = re.findall(r"// Function: (\w+)", embedded_modules(path)["opencl"].decode("latin-1"))
+    assert sorted(kernels) == sorted(one.name for one in model.plan.kernels)
+    assert b"the model needs 0 <= (n - 2)" in path.read_bytes()
+
+
+def test_a_library_takes_the_sizes_that_its_plan_takes(tmp_path):
+    """With no kernel, it runs here."""
+    mod = relax_module(lambda x: x, x=(N,))
+    mod["main"] = mod["main"].with_attr("tir_var_lower_bound", {"n": 3})
+    sl.compile(mod, bounds={"n": 4}).export(path := tmp_path / "net.so", "native")
+    run = relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
+    for size in (3, 4):
+        assert (run(tvm.runtime.tensor(random((size,)))).numpy() == random((size,))).all()
+    for size, message in ((0, "'n' must be from 1 to 4"), (5, "from 1 to 4"), (2, "needs 3 <= n")):
+        with pytest.raises(ValueError, match=message):
+            run(tvm.runtime.tensor(random((size,))))
+
+
+@pytest.mark.parametrize("operator", ["+", "-", "*", "//", "%", "min", "max", "<=", "=="])
+def test_a_library_computes_formulas_as_a_plan_does(operator):
+    requirement = Formula(operator, Formula("-", "n", 3), Formula("-", 4, "n"))
+    mod = with_size_checks(relax_module(lambda x: x, x=(N,)), Sizing({"n": 7}, requirements=(requirement,)))
+    run = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]
+    for size in range(1, 8):
+        with (
+            nullcontext() if evaluate(requirement, {"n": size}) else pytest.raises(ValueError, match="needs")
+        ):
+            run(tvm.runtime.tensor(random((size,))))
+
+
+def test_a_function_keeps_its_symbolic_shape(tmp_path):
+    x = te.placeholder((N,))
+    sl.compile(prim_func(x, x + x), bounds={"n": 5}).export(path := tmp_path / "f.so", "native")
+    assert b"Tensor([n], float32)" in path.read_bytes()
+
+
+def test_caches_are_refused(tmp_path):
+    def build(x, seen):
+        return relax.Tuple([relax.op.concat([seen, x]), x + x])
+
+    mod = relax_module(build, x=(1, 4), seen=(N, 4))
+    with pytest.raises(sl.InputError, match=r"cannot hold caches.*\.plan"):
+        sl.compile(mod, bounds={"n": 5}, caches={"seen": "output0"}).export(tmp_path / "net.so")
+
+
 def test_the_models_own_files_are_not_replaced(tmp_path):
     onnx.save(identity(), source := tmp_path / "net.onnx")
     (records := tmp_path / "net.records").touch()
@@ -218,7 +274,7 @@ def test_a_tensor_in_another_scope_than_its_kernels_is_refused(lowered):
     def to_buffer(call):
         if not is_call(call, "vm.alloc_tensor"):
             return call
-        return ir.Call(call.op, [*call.args[:4], tvm.tirx.const(0, "int64")], ret_ty=call.ty)
+        return ir.Call(call.op, [*call.args[:4], tirx.const(0, "int64")], ret_ty=call.ty)
 
     with pytest.raises(sl.LoweringError, match="would pass it in global"):
         check_storage(changed(lowered, ir.Call, to_buffer), sl.target())

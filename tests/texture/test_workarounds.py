@@ -8,9 +8,10 @@ import tvm
 from tvm import ir, s_tir, te, tirx, topi
 from tvm.relax import op
 from tvm.s_tir.dlight.analysis import normalize_prim_func
+from tvm.sym import Analyzer
 
 import snaplight as sl
-from snaplight.analysis.expressions import dtype_of, find, is_call
+from snaplight.analysis.expressions import dtype_of, find, is_call, substitute, variables
 from snaplight.graph import pipeline as graph_pipeline
 from snaplight.graph import vm_storage
 from snaplight.schedule_rules.adreno import fallback
@@ -114,6 +115,26 @@ def test_a_texture_allocation_does_not_lower(monkeypatch):
     monkeypatch.setattr(pipeline, "lower_allocations", lambda host: host)
     with pytest.raises(tvm.error.InternalError, match="tvm_stack_make_shape"):
         tvm.compile(sch.mod, sl.target(), tir_pipeline=sl.TIR_PIPELINE)
+
+
+def test_host_code_launches_an_empty_grid(monkeypatch):
+    """`skip_empty_launches`. The runtime's part, one group in place of none, is not in the wheel."""
+    x = te.placeholder((te.var("n", "int32"),), name="x")
+    func = scheduled(prim_func(x, x + x)).with_attr("target", sl.target())
+
+    def guarded_launches():
+        mod = pipeline.host_passes().passes[1](pipeline.packed_passes()(tvm.IRModule({"main": func})))
+        return [
+            one.condition
+            for one in find(mod["main"].body, tirx.IfThenElse)
+            if isinstance(one.then_case, tirx.Evaluate) and is_call(one.then_case.value, "call_ffi_kernel")
+        ]
+
+    (condition,) = guarded_launches()
+    (size,) = variables(condition)
+    assert [bool(Analyzer().simplify(substitute(condition, {size: n}))) for n in (0, 1)] == [False, True]
+    monkeypatch.setattr(pipeline, "skip_empty_launches", lambda body: body)
+    assert not guarded_launches()
 
 
 def test_a_scope_is_taken_for_a_device(monkeypatch):
