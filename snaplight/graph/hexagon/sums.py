@@ -70,4 +70,8 @@ class _Widener(relax.PyExprMutator):
 
     def _bound(self, value: relax.Expr, *operators: str) -> ir.Call | None:
         call = self.lookup_binding(value) if isinstance(value, ir.Var) else None
-        return call if any(is_call(call, name) for name in operators) else None
+        if call is None or not any(is_call(call, name) for name in operators):
+            return None
+        # The operands of another dataflow block's output are out of reach.
+        is_local = [isinstance(one, relax.DataflowVar) for one in (value, *call.args)]
+        return call if is_local[0] or not any(is_local) else None
