@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from snaplight.errors import InputError
+from snaplight.files import checked_path
 
 VERSION = 1
 MARK = "snaplight_record"  # the field that holds the version; each record has it, so files can be joined
@@ -99,10 +100,8 @@ def records_of(source: AnyRecords) -> Records | None:
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"records must be the path of a file, not {type(path).__name__}")
     try:
-        data = Path(path).read_bytes()
+        data = Path(checked_path(path)).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     return parse(decode(data, path), path)[0]

@@ -22,7 +22,8 @@ LAYERS = """
     analysis
     device_target
     runtime
-    targets records files
+    targets records
+    files
     errors
 """
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS.splitlines()) for name in line.split()}

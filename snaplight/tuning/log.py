@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from snaplight.errors import InputError
-from snaplight.files import check_writable
+from snaplight.files import check_writable, checked_path
 from snaplight.records import Record, Records, decode, parse
 
 _WRITING = 0  # the byte that is locked while the file is read or changed
@@ -23,7 +23,7 @@ class Log:
     """Its locks are on bytes of the file itself, and the system drops them when their holder dies."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+        self.path = checked_path(path)
         check_writable(self.path)
         self._text, self._records = "", Records()
         self.read()

@@ -180,3 +180,10 @@ def test_a_trial_has_one_claimant_at_a_time(path):
         assert (first, second, other) == (True, False, True)
     with Log(path).claim("a") as later:
         assert later
+
+
+@pytest.mark.parametrize("opening", [read_records, Log])
+@pytest.mark.parametrize(("given", "cause"), [(3, "not int"), ("a\0b", "NUL")])
+def test_what_is_no_path_is_refused(opening, given, cause):
+    with pytest.raises(sl.InputError, match=cause):
+        opening(given)
