@@ -16,12 +16,12 @@ from tvm.target import Target
 from tvm_ffi import StructuralKey
 
 from snaplight.analysis.expressions import find, is_call, rewrite
-from snaplight.analysis.reductions import LANES
 from snaplight.errors import LoweringError
 from snaplight.graph.tensors import static_shape, tensor_dtype
 from snaplight.runtime.sharing import round_up
 from snaplight.targets import Limits
-from snaplight.texture.scopes import GLOBAL, LEAST_RANK, TEXEL_DTYPES, TEXTURE, image_extents, is_texture
+from snaplight.texture.scopes import GLOBAL, LEAST_RANK, TEXTURE, image_extents, is_texture
+from snaplight.texture.storage import Tensor, why_not_an_image, why_too_large
 
 # In bytes. The runtime pads rows to the device's CL_DEVICE_IMAGE_PITCH_ALIGNMENT, which TVM takes to be 64.
 ROW_ALIGNMENT = 256
@@ -65,7 +65,7 @@ def _on_physical_devices(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def fit_storage(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """Give each storage under an image the size of its largest tensor, where all their shapes are known.
+    """Give each storage under an image the size of its largest tensor. One with a symbolic one only grows.
 
     Works around TVM's planner, which multiplies an image's bytes by the size of an element once more.
     """
@@ -140,11 +140,12 @@ def _needs(mod: tvm.IRModule, target: Target) -> dict[ir.Call, int]:
         if is_call(value, "vm.alloc_tensor") and is_call(values.get(value.args[0]), "vm.alloc_storage"):
             tensor = _tensor(var.ty, _allocated_scope(mod, value)) if _starts_its_storage(value) else None
             placed.setdefault(values[value.args[0]], []).append(tensor)
-    return {
-        storage: max(_backing_bytes(one, target) for one in tensors if one)
-        for storage, tensors in placed.items()
-        if all(tensors) and any(one and is_texture(one.scope) for one in tensors)
-    }
+    needs = {}
+    for storage, tensors in placed.items():
+        planned = 0 if all(tensors) else _size(storage)  # TVM plans a symbolic tensor for its bounds
+        if planned is not None and any(one and is_texture(one.scope) for one in tensors):
+            needs[storage] = max(planned, *(_backing_bytes(one, target) for one in tensors if one))
+    return needs
 
 
 def _starts_its_storage(allocation: ir.Call) -> bool:
@@ -170,12 +171,9 @@ def _check_call(name: str, func: ir.BaseFunc, scopes: Sequence[str]) -> None:
 def _check_image(tensor: _Tensor | None, target: Target) -> None:
     if tensor is None or not is_texture(tensor.scope):
         return
-    shape, limits = tensor.shape, Limits.of(target)
-    if len(shape) >= LEAST_RANK and shape[-1] == LANES and tensor.dtype in TEXEL_DTYPES and all(shape):
-        width, height, depth = image_extents(shape, tensor.scope)
-        if max(width, height) <= limits.image_side and depth <= limits.image_depth:
-            return
-    raise LoweringError(f"TVM's runtime cannot allocate {tensor.dtype} {list(shape)} in {tensor.scope}")
+    image = Tensor(tensor.shape, tensor.dtype)
+    if reason := why_not_an_image(image) or why_too_large(image, tensor.scope, Limits.of(target)):
+        raise LoweringError(f"TVM's runtime cannot allocate {tensor.dtype} {list(tensor.shape)}: {reason}")
 
 
 def _backing_bytes(tensor: _Tensor, target: Target) -> int:

@@ -17,7 +17,13 @@ from benchmarks.layers import Layer
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.cli import main
 from snaplight.graph.size_checks import with_size_checks
-from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes, separate_constants
+from snaplight.graph.vm_storage import (
+    ROW_ALIGNMENT,
+    check_storage,
+    fit_storage,
+    planned_bytes,
+    separate_constants,
+)
 from snaplight.runtime.formulas import Formula, evaluate
 from snaplight.runtime.plan import Image
 from snaplight.runtime.sizing import Sizing
@@ -257,6 +263,16 @@ def test_rows_are_padded_for_the_device(lowered):
     with pytest.raises(sl.LoweringError, match="does not fit the storage"):
         check_storage(lowered, target)
     check_storage(fit_storage(lowered, target), target)
+
+
+def test_rows_are_padded_in_storage_that_a_symbolic_tensor_shares():
+    def conv(x):
+        return relax.op.nn.conv2d(x, relax.const(WEIGHTS[0]), padding=1)
+
+    mod = relax_module(lambda x: conv(relax.op.sort(conv(x), 1)), x=(1, 8, N, 1))
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"n": 9})
+    rows = 2 * 9
+    assert planned_bytes(sl.relax_pipeline("adreno-740", "float16")(mod)) == 2 * rows * ROW_ALIGNMENT
 
 
 def test_an_image_over_the_limits_is_refused(lowered):
