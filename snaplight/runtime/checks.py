@@ -40,7 +40,11 @@ def sharing_on(plan: LaunchPlan, device: Device) -> Arena | Pool:
 def check_built(kernel: Built, launch: Launch, device: Device) -> None:
     """Checks what only the compiler knows: a kernel that uses many registers gets smaller work-groups."""
     subject = f"kernel {kernel.name}"
-    _at_most(device, subject, math.prod(launch.local_size), "work-items in a group", kernel.largest_group)
+    if (items := math.prod(launch.local_size)) > (most := kernel.largest_group):
+        raise DeviceError(
+            f"{subject} needs {items} work-items in a group, but device {device.id} allows {most} for it: "
+            f"compile for snaplight.target(..., max_num_threads={most})"
+        )
     _at_most(device, subject, kernel.local_bytes, "bytes of local memory", device.limits.local_bytes)
     if kernel.arguments != len(launch.arguments):
         raise DeviceError(

@@ -35,6 +35,7 @@ class _LocalBackend:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self._unfinished: list[cl.Event] = []
         with reporting(device, "load the model"):
             self._context = shared_context(device.handle)
             profiling = cl.command_queue_properties.PROFILING_ENABLE
@@ -84,10 +85,14 @@ class _LocalBackend:
             cl.enqueue_nd_range_kernel(self._queue, kernel, launch.global_size, launch.local_size)
             for kernel, launch in launches
         ]
+        self._unfinished += events
         return lambda: [(event.profile.end - event.profile.start) / 1e3 for event in events]
 
     def finish(self) -> None:
+        events, self._unfinished = self._unfinished, []
         self._queue.finish()
+        if events:
+            cl.wait_for_events(events)  # `finish` may succeed after the driver has aborted a kernel
 
     def _copy(self, to: Handle, source: Handle, region: Triple | None) -> None:
         if region:

@@ -79,5 +79,5 @@ def test_a_launch_must_give_every_argument():
 
 def test_a_kernel_may_allow_smaller_groups_than_its_device():
     register_hungry = Built(None, "k", 16, 0, 5)  # no CPU driver lowers the limit
-    with pytest.raises(DeviceError, match=r"24 work-items in a group, .* allows 16"):
+    with pytest.raises(DeviceError, match=r"24 work-items in a group, .* allows 16 .*max_num_threads=16"):
         check_built(register_hungry, LAUNCH, find_device())

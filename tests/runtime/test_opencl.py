@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from snaplight.errors import DeviceError, InputError
@@ -199,3 +200,16 @@ def test_the_runner_imports_no_compiler():
     assert not {"tvm", "tvm_ffi", "onnx"} & set(modules)
     layers = {name.split(".")[1] for name in modules if name.startswith("snaplight.")}
     assert layers == {"errors", "runtime", "targets"}
+
+
+def test_a_kernel_that_the_driver_aborts_fails_the_run(monkeypatch):
+    def abort(queue, *_):
+        event = cl.UserEvent(queue.context)
+        event.set_status(cl.status_code.OUT_OF_RESOURCES)
+        return event
+
+    runner = OpenCLRunner(scale_plan())
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match="could not run the model"):
+        patch.setattr(cl, "enqueue_nd_range_kernel", abort)
+        runner.run([X])
+    assert (runner.run([X])[0] == 6 * X).all()
