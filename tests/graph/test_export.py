@@ -17,13 +17,7 @@ from benchmarks.layers import Layer
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.cli import main
 from snaplight.graph.size_checks import with_size_checks
-from snaplight.graph.vm_storage import (
-    ROW_ALIGNMENT,
-    check_storage,
-    fit_storage,
-    planned_bytes,
-    separate_constants,
-)
+from snaplight.graph.vm_storage import check_storage, fit_storage, planned_bytes, separate_constants
 from snaplight.runtime.formulas import Formula, evaluate
 from snaplight.runtime.plan import Image
 from snaplight.runtime.sizing import Sizing
@@ -267,12 +261,13 @@ def test_rows_are_padded_for_the_device(lowered):
 
 def test_rows_are_padded_in_storage_that_a_symbolic_tensor_shares():
     def conv(x):
-        return relax.op.nn.conv2d(x, relax.const(WEIGHTS[0]), padding=1)
+        return relax.op.nn.conv2d(x, relax.const(WEIGHTS[0].astype("float16")), padding=1)
 
-    mod = relax_module(lambda x: conv(relax.op.sort(conv(x), 1)), x=(1, 8, N, 1))
+    narrow = relax.TensorType((1, 8, N, 2), "float16")
+    mod = relax_module(lambda x: conv(conv(relax.op.sort(conv(conv(x)), 1))), x=narrow)
     mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"n": 9})
     rows = 2 * 9
-    assert planned_bytes(sl.relax_pipeline("adreno-740", "float16")(mod)) == 2 * rows * ROW_ALIGNMENT
+    assert planned_bytes(sl.relax_pipeline("adreno-740")(mod)) == 2 * rows * 256  # two storages take turns
 
 
 def test_an_image_over_the_limits_is_refused(lowered):
