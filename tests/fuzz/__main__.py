@@ -1,4 +1,4 @@
-"""Compares random graphs with onnxruntime. Each seed is one graph."""
+"""Compares random graphs with onnxruntime, and random functions with numpy. Each seed is one of them."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ def main(arguments=None):
     parser.add_argument("--target", choices=TARGETS, action="append", help="default: both")
     parser.add_argument("--count", type=int, default=500, help="graphs for each target (default: 500)")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first; default: any")
-    parser.add_argument("--kind", choices=KINDS, action="append", help="of graph; default: all")
+    parser.add_argument("--kind", choices=[*KINDS, "function"], action="append", help="default: all")
     parser.add_argument("--device", action="append", help="an OpenCL device; several must all be right")
     parser.add_argument("--largest", type=int, default=sys.maxsize, help="extent; Oclgrind wants about 20")
     parser.add_argument(

@@ -52,10 +52,11 @@ def save(folder, recipe, outcome):
     """The recipe replays it here. The model and its inputs do so anywhere, but with default plans."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "recipe.json").write_text(json.dumps(asdict(recipe)) + "\n")
+    (folder / "report.txt").write_text("\n\n".join([outcome.cause, str(recipe), outcome.details]))
+    if recipe.kind == "function":
+        return
     graph, outputs = recipe.graph()
     onnx.save(graph.model(outputs, recipe.precision[0]), folder / "model.onnx")
     for number in range(len(graph.sizes)):
         feeds = {one.name: retyped(one.arrays[number], recipe.precision[0]) for one in graph.inputs}
         np.savez(folder / f"inputs{number}.npz", **feeds)
-    report = [outcome.cause, str(recipe), f"{graph}\nreturn {[one.name for one in outputs]}", outcome.details]
-    (folder / "report.txt").write_text("\n\n".join(report))

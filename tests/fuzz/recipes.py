@@ -18,6 +18,7 @@ _KINDS = {
         "plain",
         "quantized",
         "integer",
+        *["function"] * 2,
     ],
     "hexagon": [
         *["quantized"] * 7,
@@ -28,6 +29,7 @@ _KINDS = {
         "transformer",
         "mixed",
         "plain",
+        *["function"] * 2,
     ],
 }
 _CHIPS = {"adreno": ["740", "740", "630", "650", "830"], "hexagon": ["v68", "v68", "v66", "v73"]}
@@ -50,6 +52,10 @@ _PRECISIONS = [
     ("float64", None, "float32"),
 ]
 _LARGEST = [5, 9, 20, 20, 40, 40, 70, 140, 300]
+_FUNCTION_DTYPES = {
+    "adreno": [*["float32"] * 5, "float16", "float16", "int32"],
+    "hexagon": [*["int32"] * 4, "float16", "float16", "float32"],
+}
 TARGETS = tuple(_KINDS)
 
 
@@ -107,22 +113,25 @@ def recipes(draw, target, seed, kinds=None):
         return draw(st.sampled_from(options))
 
     kind = pick(kinds or _KINDS[target])
-    steps = draw(
-        st.lists(st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99)), min_size=1, max_size=5)
-    )
+    if kind == "function":
+        steps, precision = [], (pick(_FUNCTION_DTYPES[target]), None, "float32")
+    else:
+        step = st.tuples(st.sampled_from(KINDS[kind]), st.integers(0, 99))
+        steps = draw(st.lists(step, min_size=1, max_size=5))
+        precision = _PRECISIONS[0] if kind in ("quantized", "integer") else pick(_PRECISIONS)
     limits = {name: pick([None] * 2 * len(values) + values) for name, values in _LIMITS[target].items()}
     is_symbolic = target == "adreno" and (kind == "decoder" or pick([False, False, False, True]))
     bounds = {"n": pick([3, 8, 13, 32, 70]), "m": pick([None, None, 5, 40])} if is_symbolic else {}
     stock_fusion = target == "adreno" and kind != "decoder" and pick([False] * 5 + [True])
-    if stock_fusion:
-        limits["max_function_args"] = None  # which TVM's fusion does not heed
+    if stock_fusion or (target, kind) == ("adreno", "function"):
+        limits["max_function_args"] = None  # which neither TVM's fusion nor a user's function heeds
     return Recipe(
         seed,
         f"{target}-{pick(_CHIPS[target])}",
         kind,
         steps,
         largest=pick(_LARGEST),
-        precision=_PRECISIONS[0] if kind in ("quantized", "integer") else pick(_PRECISIONS),
+        precision=precision,
         limits={name: value for name, value in limits.items() if value is not None},
         bounds={name: bound for name, bound in bounds.items() if bound},
         plans=pick([0, 0, 1, 2, 3]),

@@ -13,7 +13,7 @@ from tests.fuzz.outcomes import Outcome
 from tests.fuzz.recipes import Recipe, recipe_of
 from tests.fuzz.reference import FLOAT16_NOISE, Estimate, Noise, estimates
 from tests.fuzz.steps import KINDS, STEPS
-from tests.fuzz.trials import expected, feeds_of
+from tests.fuzz.subjects import expected, feeds_of
 from tests.fuzz.workers import Worker
 from tests.graph.nets import reference
 

@@ -22,6 +22,13 @@ def test_a_random_graph(target, seed):
     assert_right(trial(recipe), recipe)
 
 
+@pytest.mark.parametrize(("target", "count"), [("adreno", 12), ("hexagon", 3)])
+def test_random_functions(target, count):
+    for seed in range(count):
+        recipe = recipe_of(target, seed, ["function"])
+        assert_right(trial(recipe), recipe)
+
+
 def test_three_implementations_agree_and_oclgrind_is_silent():
     with Worker(DEVICES) as worker:
         for seed, kind in enumerate(["vision", "transformer", "transformer", "mixed"]):
