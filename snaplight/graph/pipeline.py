@@ -14,6 +14,7 @@ from tvm.target import Target
 from snaplight import targets
 from snaplight.graph import hexagon
 from snaplight.graph.half_factors import halve_factors
+from snaplight.graph.hexagon.sums import widen_sums
 from snaplight.graph.kernels import form_kernels
 from snaplight.graph.legalizing import LEGALIZATIONS
 from snaplight.graph.options import Options
@@ -56,7 +57,7 @@ def to_kernels(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRMod
     before = [
         transform.InlinePrivateFunctions(),
         transform.DecomposeOpsForInference(),
-        *([] if targets.is_hexagon(target) else [sum_in_blocks]),
+        widen_sums if targets.is_hexagon(target) else sum_in_blocks,
         *gpu_generic.library_dispatch_passes(target),
         transform.CanonicalizeBindings(),
         *([halve_factors] if targets.is_hexagon(target) and options.dtype == "float16" else []),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,10 @@ import numpy as np
 from tvm import ir, relax, tirx
 
 from snaplight.analysis.expressions import Buffer, cast, dtype_of, find, load, new_buffer, rewrite, shape_of
+from snaplight.analysis.identities import with_infinite_identities
 from snaplight.analysis.parsing import read_stages
 from snaplight.analysis.stages import MOST_INLINED_LOADS, Declined, Stage, axes_for, vars_of
-from snaplight.analysis.widths import FLOAT16_MAX, widen_floats, widened
+from snaplight.analysis.widths import widen_floats, widened
 from snaplight.graph.tensors import array_of, tensor_dtype
 
 Value: TypeAlias = Buffer | tuple[Buffer, ...]
@@ -32,7 +32,7 @@ class Operator:
 
     @classmethod
     def of(cls, name: str, func: tirx.PrimFunc, inputs: int, symbolic: bool) -> Operator:
-        stages = read_stages(func, symbolic)
+        stages = read_stages(with_infinite_identities(func), symbolic)
         written = {stage.buffer for stage in stages}
         if written & set(func.params) != set(func.params[inputs:]):
             raise Declined("it does not write exactly its outputs")
@@ -41,28 +41,7 @@ class Operator:
         buffers = [*func.params, *func.body.block.alloc_buffers]
         wide = {one: new_buffer(one.name, shape_of(one), widened(dtype_of(one))) for one in buffers}
         params, temporaries = list(wide.values())[: len(func.params)], list(wide.values())[len(func.params) :]
-        widened_stages = _with_infinite_identities([_widened(one, wide) for one in stages])
-        return cls(name, tuple(params), tuple(temporaries), tuple(widened_stages))
-
-
-def _with_infinite_identities(stages: list[Stage]) -> list[Stage]:
-    """TVM starts a maximum from the lowest finite value, and pads a pool with it, which loses infinities."""
-    starts = [stage.fold.identity for stage in stages if stage.fold]
-    ends = {one.value for one in starts if isinstance(one, tirx.FloatImm) and abs(one.value) >= FLOAT16_MAX}
-
-    def infinite(constant: tirx.FloatImm) -> ir.Expr:
-        is_end = constant.value in ends
-        return (
-            tirx.FloatImm(dtype_of(constant), math.copysign(math.inf, constant.value)) if is_end else constant
-        )
-
-    def changed(stage: Stage) -> Stage:
-        fold = stage.fold and replace(
-            stage.fold, identity=rewrite(stage.fold.identity, tirx.FloatImm, infinite)
-        )
-        return replace(stage, value=rewrite(stage.value, tirx.FloatImm, infinite), fold=fold)
-
-    return list(map(changed, stages)) if ends else stages
+        return cls(name, tuple(params), tuple(temporaries), tuple(_widened(one, wide) for one in stages))
 
 
 def _widened(stage: Stage, buffers: dict[Buffer, Buffer]) -> Stage:

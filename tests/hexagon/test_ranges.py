@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import snaplight as sl
-from snaplight.graph.hexagon.sums import widen_sums
-from snaplight.graph.onnx_import import import_onnx
 from tests.graph.nets import Net, reference
 from tests.hexagon.support import run
 from tests.support import assert_close
@@ -32,7 +30,7 @@ def test_float16_norms_whose_sums_exceed_float16():
     model = net.model(
         net.ReduceL2(x, [1]), net.ReduceLogSum(x, [1]), net.LpNormalization(x), net.Div(x, root)
     )
-    ran = run(widen_sums(import_onnx(model, {})), *net.feeds.values())
+    ran = run(model, *net.feeds.values())
     for ours, theirs in zip(ran.outputs, reference(model, net.feeds), strict=True):
         assert_close(ours, theirs)
 

@@ -11,7 +11,7 @@ from tvm.ir.transform import module_pass
 from tvm_ffi import structural_equal
 
 from snaplight.analysis.expressions import is_call
-from snaplight.graph.region import tensor_dtype
+from snaplight.graph.tensors import tensor_dtype
 
 PRODUCTS = ("multiply", "power", "square")
 ARITHMETIC = (*PRODUCTS, "add", "divide", "log", "maximum", "rsqrt", "sqrt", "subtract")
