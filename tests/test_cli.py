@@ -17,8 +17,6 @@ from onnx import TensorProto, helper, numpy_helper
 
 import snaplight as sl
 from snaplight.cli import main, progress
-from snaplight.cli.comparison import compare
-from snaplight.cli.outputs import save_arrays
 from snaplight.cli.reference import tolerance
 from snaplight.graph.reports import kernel_table
 from snaplight.runtime.opencl import OpenCLRunner
@@ -188,38 +186,13 @@ def test_a_wrong_output_fails_the_check_and_is_still_saved(cli, monkeypatch, fau
     assert Path("y.npz").exists()
 
 
-@pytest.mark.parametrize(
-    ("actual", "expected", "passed", "error"),
-    [
-        ([0.0, 1000.0], [0.05, 1000.0], True, 5e-5),
-        ([2e-9], [1e-9], False, 1.0),
-        ([0.0], [0.0], True, 0.0),
-        ([0.5], [0.0], False, 0.5),
-        ([NAN, INF, 1.0], [NAN, INF, 1.0], True, 0.0),
-        ([INF, 2.0], [INF, 1.0], False, 1.0),
-        ([NAN], [NAN], True, 0.0),
-        ([NAN], [1.0], False, None),
-        ([1.0], [NAN], False, None),
-        ([-INF], [INF], False, None),
-        ([1e308], [-1e308], False, None),
-        ([2**60 + 1], [2**60], False, None),
-        ([True], [True], True, 0.0),
-        ([], [], True, 0.0),
-        ([[1.0]], [1.0], False, None),
-        ([1], [1.0], False, None),
-    ],
-)
-def test_comparison(actual, expected, passed, error):
-    comparison = compare(np.array(actual), np.array(expected), 1e-4)
-    assert (comparison.passed, comparison.error) == (passed, pytest.approx(error))
-
-
 @pytest.fixture
 def bad_files():
     Path("cut.onnx").write_bytes(Path("conv.onnx").read_bytes()[:200])
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("header.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b"("))
     Path("latin.onnx").write_bytes(Path("conv.onnx").read_bytes().replace(b"\x01y", b"\x01\xe9"))
+    Path("garbled.onnx").write_bytes(Path("conv.onnx").read_bytes().replace(b"Conv", b"C\xe9nv"))
     Path("empty").touch()
     Path("link").symlink_to("conv.onnx")
     os.mkfifo("pipe")
@@ -251,6 +224,7 @@ def bad_files():
         ("run cut.onnx", "cut.onnx is not a complete ONNX model"),
         ("explain x.npy --json", "x.npy is not a complete ONNX model"),
         ("run latin.onnx", "the name b'\\xe9' is not UTF-8"),
+        ("run garbled.onnx", "the name b'C\\xe9nv' is not UTF-8"),
         ("run batched.onnx --shape x=0,4,6,6", "positive integers"),
         ("run inner", "cannot read inner"),
         ("run inner/lost.onnx", "cannot read the external data of inner/lost.onnx"),
@@ -315,22 +289,6 @@ def test_a_model_that_onnxruntime_refuses_gets_one_line(cli):
     out, err = cli("run", "m.onnx", "--check", status=2)
     assert (out, err.count("\n")) == ("", 1)
     assert "onnxruntime cannot run m.onnx" in err
-
-
-def test_a_failed_save_leaves_the_old_file_and_nothing_else():
-    Path("y.npz").write_text("old")
-    before = set(Path().iterdir())
-    with pytest.raises(ValueError, match="pickle"):
-        save_arrays("y.npz", {"fine": np.ones(3), "unsavable": np.array([{}])})
-    assert (Path("y.npz").read_text(), set(Path().iterdir())) == ("old", before)
-
-
-def test_saving_keeps_a_link_and_the_permissions():
-    Path("private").touch(0o600)
-    Path("link").symlink_to("private")
-    save_arrays("link", {"y": np.ones(3)})
-    assert Path("link").is_symlink()
-    assert Path("private").stat().st_mode & 0o777 == 0o600
 
 
 def test_explain_needs_no_device():

@@ -38,6 +38,13 @@ def test_the_place_of_an_extreme_that_ends_its_type():
     check(parse(text), feeds={"flags": np.zeros(3, "uint8"), "hidden": np.full(3, -np.inf, "float32")})
 
 
+def test_a_bounded_axis_must_hold_the_top_elements():
+    model = sl.compile(parse("g (float[n] x) => (y, at) { y, at = TopK(x, k) }", k=[2]), bounds={"n": 5})
+    assert model.run({"x": [1.0, 3.0]})[1].tolist() == [1, 0]
+    with pytest.raises(sl.InputError):
+        model.run({"x": [1.0]})
+
+
 def test_padding_with_an_integer_that_no_float_holds():
     model = sl.compile(parse("g (int64[1] x) => (y) { y = Pad(x, pads, most) }", pads=[1, 0], most=2**63 - 1))
     assert model.run({"x": [5]})[0].tolist() == [2**63 - 1, 5]

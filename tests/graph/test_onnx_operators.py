@@ -331,6 +331,7 @@ def test_what_tvm_gets_wrong_is_refused(wrong):
         (case("NonZero"), "the shape of its output depends on the data"),
         (case("NonMaxSuppression", (1, 1, 3), ints(3), x=(1, 3, 4)), "depends on the data"),
         (case("Add", (3,)), "relax.add"),
+        (case("Conv"), "its input 'W' is missing"),
         (case("Gather", ints(4), axis=1), "outside an axis of extent 4"),
         (case("Resize", None, (4,)), "input 2 must be a constant"),
         (case("Dropout", np.float32(0.5), np.bool_(True)), "training mode"),

@@ -106,6 +106,13 @@ class Node:
             if self.attrs.get(name, value) != value:
                 raise ValueError(f"this value of {name!r} is not supported")
 
+    def require_inputs(self) -> None:
+        """Those that ONNX does not mark as optional."""
+        if onnx.defs.has(self.op, self.opset):
+            for index, formal in enumerate(onnx.defs.get_schema(self.op, self.opset).inputs):
+                if formal.option == formal.option.Single and self.input(index) is None:
+                    raise ValueError(f"its input {formal.name!r} is missing")
+
     def only_inputs(self, count: int) -> None:
         """Refuses the optional inputs after these."""
         for index, value in enumerate(self.inputs[count:], count):

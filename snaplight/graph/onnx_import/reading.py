@@ -34,16 +34,15 @@ def read_onnx(source: str | os.PathLike | onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"{name} is not a complete ONNX model")
     for tensor in filter(uses_external_data, _get_all_tensors(model)):
         raise ModelError(f"the external data of {tensor.name!r} is not loaded: pass the model's path instead")
-    for value in (*model.graph.input, *model.graph.output):
-        for text in (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)):
-            if isinstance(text, bytes):  # as protobuf gives what it cannot decode
-                raise ModelError(f"{name} is damaged: the name {text!r} is not UTF-8")
+    for text in _names_in(model.graph):
+        if isinstance(text, bytes):  # as protobuf gives what it cannot decode
+            raise ModelError(f"{name} is damaged: the name {text!r} is not UTF-8")
     return model
 
 
 def external_files(path: str | Path) -> Iterator[Path]:
     """Those that hold a model's weights, as far as it can be read. A loaded proto no longer names them."""
-    with contextlib.suppress(ModelError):
+    with contextlib.suppress(TypeError, ValueError):
         for tensor in filter(uses_external_data, _get_all_tensors(_without_external_data(path))):
             yield Path(path).parent / ExternalDataInfo(tensor).location
 
@@ -70,6 +69,14 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes, bounds: Bounds | None = 
     return convert_graph(model, {name: (extents[name], inputs[name][1]) for name in inputs}, variables)
 
 
+def _names_in(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    for value in (*graph.input, *graph.output):
+        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
+    yield from (tensor.name for tensor in graph.initializer)
+    for node in graph.node:
+        yield from (node.domain, node.op_type, *node.input, *node.output)
+
+
 def _without_external_data(path: str | Path) -> onnx.ModelProto:
     try:
         return onnx.load(path, format="protobuf", load_external_data=False)
@@ -83,7 +90,7 @@ def _read_file(path: str) -> onnx.ModelProto:
     model = _without_external_data(path)
     try:
         load_external_data_for_model(model, os.path.dirname(path))  # noqa: PTH120
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except (OSError, TypeError, ValueError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot read the external data of {path}: {first_line(error)}") from error
     return model
 

@@ -122,6 +122,7 @@ def _top_k(node: Node) -> relax.Expr:
     if is_fixed([count, shape[axis]]) and not 0 <= count <= shape[axis]:
         raise ValueError(f"an axis of extent {shape[axis]} has no {count} elements")
     if count != 0:
+        require_positive(shape[axis] - count + 1)
         return node.with_attrs(sorted=1).convert_with_tvm()
     shape[axis] = 0
     return relax.Tuple([filled(node, 0, shape, dtype) for dtype in (dtype_of(node.input(0)), "int64")])

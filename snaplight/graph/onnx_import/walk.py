@@ -221,8 +221,16 @@ class _Walk:
         return value is None or is_constant(value) or value in self.known.arrays or value in self.known.doubts
 
     def _converted(self, node: Node) -> list[relax.Expr]:
-        check_extents(node)
-        result = self._emit(ALL_CONVERTERS[node.op](node), node)
+        try:
+            check_extents(node)
+            result = self._emit(ALL_CONVERTERS[node.op](node), node)
+        except (
+            AttributeError,
+            TypeError,
+            ValueError,
+        ):  # Only now: exporters leave out some that are never read.
+            node.require_inputs()
+            raise
         if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
         return [self._emit(result[index], node) for index in range(min(node.outputs, len(result.ty.fields)))]

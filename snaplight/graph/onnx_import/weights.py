@@ -20,7 +20,7 @@ PASSING = ("Cast", "Identity", "Transpose")
 def weights_to_keep(graph: onnx.GraphProto) -> set[str]:
     """The dequantised constants that only products and gathers read, if no activation is quantised."""
     constants = {one.name for one in graph.initializer}
-    constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+    constants |= {name for node in graph.node if node.op_type == "Constant" for name in node.output}
     readers, candidates = defaultdict(list), []
     for node in graph.node:
         for index, name in enumerate(node.input):
@@ -28,11 +28,13 @@ def weights_to_keep(graph: onnx.GraphProto) -> set[str]:
         if node.op_type.endswith(("QuantizeLinear", "DequantizeLinear")):
             if node.op_type != "DequantizeLinear" or not constants.issuperset(filter(None, node.input)):
                 return set()
-            candidates.append(node.output[0])
+            candidates.extend(node.output)
 
     def is_decoded(name: str) -> bool:
         return bool(readers[name]) and all(
-            is_decoded(node.output[0]) if node.op_type in PASSING else index in DECODING.get(node.op_type, ())
+            all(map(is_decoded, node.output))
+            if node.op_type in PASSING
+            else index in DECODING.get(node.op_type, ())
             for node, index in readers[name]
         )
 
