@@ -242,3 +242,10 @@ def test_on_hexagon_bounds_check_the_inputs():
     assert_close(model.run({"x": np.arange(3, dtype="int32")})[0], [0, 2, 4])
     with pytest.raises(sl.InputError, match=r"input 'x' .* the bound of 'n' is 5"):
         model.run({"x": np.arange(6, dtype="int32")})
+
+
+def test_a_reflecting_pad_may_be_longer_than_its_axis():
+    graph = parse('g (float[n, 4] x) => (y) { y = Pad<mode = "reflect">(x, pads) }', pads=[4, 0, 5, 1])
+    model = sl.compile(graph, bounds={"n": 9})
+    for x in (random((n, 4)) for n in (1, 2, 3, 9)):
+        assert_close(run(model, x)[0], np.pad(x, [(4, 5), (0, 1)], "reflect"))

@@ -130,7 +130,8 @@ def _verify_host_touches_no_tensor(func: tirx.PrimFunc) -> None:
 
     for store in find(rewrite(func.body, tirx.AttrStmt, without_kernel), tirx.BufferStore):
         if store.buffer.scope().startswith(GLOBAL):
-            raise LoweringError(f"{store.buffer.name!r} is written on the host: its loops need a schedule")
+            name, written = func.attrs.get("global_symbol", "a function"), store.buffer.name
+            raise LoweringError(f"in {name}, {written!r} is written on the host: its loops need a schedule")
 
 
 def _use_images(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -55,3 +55,12 @@ def test_an_attention_mask_of_one_key_is_broadcast_in_opset_23():
     feeds, mask = {"x": weight(1, 2, 3, 4)}, weight(3, 1)
     (expected,) = reference(parse(text, 23, mask=np.tile(mask, 3)), feeds)
     assert_close(sl.compile(parse(text, 23, mask=mask)).run(feeds)[0], expected)
+
+
+def test_float16_constants_are_summed_in_float32():
+    terms = np.full((3000, 2), 1, "float16")
+    text = """g (float16[1] x) => (y, z) {
+        sums = CumSum(terms, zero) y = Add(x, sums) total = ReduceSum(terms, zeros) z = Add(x, total)
+    }"""
+    y, z = sl.compile(parse(text, terms=terms, zero=0, zeros=[0])).run({"x": np.zeros(1, "float16")})
+    assert (y[-1] == 3000).all() and (z == 3000).all()

@@ -11,27 +11,28 @@ from tvm.relax import op
 from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import flatten, is_constant, unflatten
-from snaplight.graph.legalizing.base import extents, stock
-from snaplight.graph.tensors import static_shape
+from snaplight.graph.legalizing.base import stock
 
 MOST_SYMBOLIC_PARTS = 3
 
 
 def legalize_pad(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """The stock form reflects every axis, padded or not, which hides that the channels stay in place."""
-    shape, padded, before = static_shape(call.args[0].ty), static_shape(call.ty), call.attrs.pad_width[::2]
-    if call.attrs.pad_mode != "reflect" or not shape or not padded:
+    """The stock form reflects only once, and on every axis, which hides that the channels stay in place."""
+    if call.attrs.pad_mode != "reflect" or not isinstance(call.ty.shape, relax.ShapeExpr):
         return stock(builder, call)
+    widths = [int(width) for width in call.attrs.pad_width]
+    margins = list(zip(widths[::2], widths[1::2], strict=True))
 
-    def reflected(at: ir.Expr, axis: int) -> ir.Expr:
-        if padded[axis] == shape[axis]:
+    def reflected(at: ir.Expr, extent: ir.Expr, margin: tuple[int, int]) -> ir.Expr:
+        if not any(margin):
             return at
-        period = max(2 * (shape[axis] - 1), 1)
-        phase = (at + -int(before[axis]) % period) % period
+        period = tirx.max(2 * (extent - 1), 1)
+        phase = (at + -margin[0] % period) % period
         return tirx.min(phase, period - phase)
 
     def compute(source: te.Tensor) -> te.Tensor:
-        return te.compute(extents(padded), lambda *at: source[tuple(map(reflected, at, range(len(at))))])
+        shape = [extent + sum(margin) for extent, margin in zip(source.shape, margins, strict=True)]
+        return te.compute(shape, lambda *at: source[tuple(map(reflected, at, source.shape, margins))])
 
     return builder.call_te(compute, call.args[0], primfunc_name_hint="pad")
 

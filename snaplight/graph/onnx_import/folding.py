@@ -41,6 +41,8 @@ MISJUDGED = (
     *("AveragePool", "BatchNormalization", "ConvTranspose", "GridSample", "LpPool", "MaxPool", "RoiAlign"),
     *("GRU", "LSTM", "RNN", "Hardmax", "LogSoftmax", "Softmax", "ReduceSumSquare"),
 )
+# ONNX's reference sums these in the type of their terms. So it does the `Reduce` operators and the norms.
+SUMS = ("Conv", "CumSum", "Einsum", "GlobalAveragePool", "Mean", "Sum")
 
 # These only move the elements of the inputs in the slice.
 MOVES = {
@@ -88,7 +90,7 @@ def fold(node: Node) -> list[relax.Expr] | None:
     node = _in_newer_form(node)
     if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
         given_size = sum(math.prod(shape_of(value)) for value in node.inputs if value is not None)
-        if _output_size(node) > max(MOST_MADE, given_size) or _is_mean_of_nothing(node):
+        if _output_size(node) > max(MOST_MADE, given_size) or _is_mean_of_nothing(node) or _sums_halves(node):
             return None
         arrays = _within_range(node).try_to_evaluate()
         return arrays and list(map(constant, arrays))
@@ -110,6 +112,11 @@ def _in_newer_form(node: Node) -> Node:
 
 def _is_mean_of_nothing(node: Node) -> bool:
     return node.op == "ReduceMean" and 0 in shape_of(node.input(0))
+
+
+def _sums_halves(node: Node) -> bool:
+    sums = node.op in SUMS or node.op.startswith("Reduce") or node.op.endswith("Normalization")
+    return sums and dtype_of(node.input(0)) == "float16"
 
 
 def _within_range(node: Node) -> Node:
