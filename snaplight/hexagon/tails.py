@@ -5,11 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 from tvm.sym import Analyzer
 
-from snaplight.analysis.expressions import (
-    rewrite,
-    substitute,
-    variables,
-)
+from snaplight.analysis.expressions import rewrite, substitute, variables
 
 
 def split_tails(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from tvm import relax
 
 import snaplight as sl
 from tests.graph.nets import Net, reference
 from tests.hexagon.support import run
-from tests.support import assert_close
+from tests.support import assert_close, relax_module
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -33,6 +34,36 @@ def test_float16_norms_whose_sums_exceed_float16():
     ran = run(model, *net.feeds.values())
     for ours, theirs in zip(ran.outputs, reference(model, net.feeds), strict=True):
         assert_close(ours, theirs)
+
+
+def test_float16_operators_whose_inner_values_need_float32():
+    def built(dtype):
+        net, rng = Net(dtype), np.random.default_rng(0)
+        large, row, grid = (
+            net.given(rng.uniform(low, high, shape).astype("float16").astype(dtype))
+            for low, high, shape in [(1e4, 2e4, (1, 2, 64)), (0.5, 1, (1, 1, 2, 3000)), (0, 1, (1, 1, 9, 2))]
+        )
+        norms = (
+            net.LpNormalization(large, p=1),
+            net.LpNormalization(large),
+            net.LpPool(large, kernel_shape=[2]),
+        )
+        return net.model(*norms, net.CumSum(row, np.int64(3)), net.GridSample(row, grid)), net.feeds
+
+    model, feeds = built("float16")
+    for ours, theirs in zip(run(model, *feeds.values()).outputs, reference(*built("float32")), strict=True):
+        assert_close(ours, theirs, 2e-3)
+
+
+def test_relax_operators_whose_inner_values_exceed_float16():
+    def build(x):
+        ones = relax.const([1], "float16")
+        return relax.Tuple([relax.op.nn.softplus(x), relax.op.nn.instance_norm(x, ones, ones, 1, [2])])
+
+    x = np.resize(np.float16([-15, 15]), (1, 1, 66000))
+    softplus, normalized = run(relax_module(build, x=relax.TensorType(x.shape, "float16")), x).outputs
+    assert_close(softplus, x.clip(0))
+    assert_close(normalized, x / 15 + 1)
 
 
 @pytest.mark.parametrize("target", ["adreno-740", "hexagon-v68"])
