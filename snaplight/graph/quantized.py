@@ -288,8 +288,7 @@ def _rescaled(
 
 
 def _weighted_sum(terms: Sequence[tuple[te.Tensor, Quantization]], output: Quantization) -> te.Tensor:
-    most = SATURATING_STEPS if len(terms) == 1 else MOST_RATIO
-    ratios = [min(max(given.scale / output.scale, -most), most) for _, given in terms]
+    ratios = _bounded_ratios([given.scale / output.scale for _, given in terms])
     shift, dtype = _sum_format(sum(map(abs, ratios)))
     multipliers = [round(ratio * 2**shift) for ratio in ratios]
     offset = (2 * output.zero + 1) << (shift - 1)
@@ -303,6 +302,13 @@ def _weighted_sum(terms: Sequence[tuple[te.Tensor, Quantization]], output: Quant
         return output.saturate((functools.reduce(tirx.Add, products) + tirx.const(offset, dtype)) >> shift)
 
     return te.compute(_joint_shape(*(_shape(tensor) for tensor, _ in terms)), element, "weighted_sum")
+
+
+def _bounded_ratios(ratios: Sequence[float]) -> list[float]:
+    """Smaller ones that saturate the same sums. Two huge ones shrink together, as their terms may cancel."""
+    most = SATURATING_STEPS if len(ratios) == 1 else MOST_RATIO
+    excess = max(1, min(map(abs, ratios)) * SATURATING_STEPS / MOST_RATIO)
+    return [min(max(ratio / excess, -most), most) for ratio in ratios]
 
 
 def _sum_format(gain: float) -> tuple[int, str]:

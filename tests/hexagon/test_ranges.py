@@ -77,7 +77,8 @@ def test_sums_of_bytes_whose_scales_lie_far_apart(target):
     for scale in (1e3, 1e7, 1e20):
         real = net.DequantizeLinear(coarse, scale, np.uint8(100))
         outputs += [net.QuantizeLinear(one, 1.0, np.uint8(9)) for one in (real, net.Sub(addend, real))]
-    model = net.model(*outputs)
+    rival = net.DequantizeLinear(fine, 3e18, np.uint8(3))
+    model = net.model(*outputs, net.QuantizeLinear(net.Add(real, rival), 1.0, np.uint8(9)))
     for ours, theirs in zip(
         sl.compile(model, target).run(net.feeds), reference(model, net.feeds), strict=True
     ):
