@@ -64,3 +64,82 @@ def test_float16_constants_are_summed_in_float32():
     }"""
     y, z = sl.compile(parse(text, terms=terms, zero=0, zeros=[0])).run({"x": np.zeros(1, "float16")})
     assert (y[-1] == 3000).all() and (z == 3000).all()
+
+
+def test_an_empty_region_is_aligned_to_zeros():
+    text = """g (float[1, 4, 5, 5] x, float[3, 4] boxes) => (y) {
+        y = RoiAlign<output_width = 2>(x, boxes, images)
+    }"""
+    proto = parse(text, images=[0, 0, 0])
+    feeds = {"x": weight(1, 4, 5, 5), "boxes": np.array([[0, 0, 3, 4]] * 3, "float32")}
+    model = sl.compile(proto)
+    model.run(feeds)  # leaves numbers behind
+    feeds["boxes"][1:] = [[0, 0, 0, 0], [1, 2, 3, 2]]
+    assert_close(model.run(feeds)[0], reference(proto, feeds)[0])
+
+
+def test_an_empty_sequence_ends_in_zeros():
+    text = """g (float[2, 2, 3] x, float[1, 2, 2] first) => (y, hidden, memory) {
+        y, hidden, memory = LSTM<hidden_size = 2>(x, w, r, "", lengths, first, first)
+    }"""
+    check(parse(text, w=weight(1, 8, 3), r=weight(1, 8, 2), lengths=np.array([0, 1], "int32")))
+
+
+def test_a_hidden_state_needs_a_fixed_size():
+    text = 'g (float[1, 1, 2] x, float[1, 6, n] r) => (y) { "", y = GRU<hidden_size = 2>(x, w, r) }'
+    with pytest.raises(sl.ModelError, match=r"GRU \(node 'y'\): the size .* must be fixed"):
+        sl.compile(parse(text, w=weight(1, 6, 2)), bounds={"n": 2})
+
+
+def test_an_empty_tensor_of_axes_squeezes_none():
+    proto = parse("g (float[1, 2] x) => (y) { y = Squeeze(x, axes) }", axes=np.zeros(0, "int64"))
+    assert sl.compile(proto).run({"x": weight(1, 2)})[0].shape == (1, 2)
+
+
+def test_float16_operators_of_several_steps_round_once():
+    text = """g (float16[1, 2, 2] x) => (batch, instance, mean) {
+        batch = BatchNormalization<epsilon = 1e-12>(x, ones, ones, ones, variances)
+        instance = InstanceNormalization<epsilon = 1e-12>(x, ones, ones)
+        mean = Mean(x, x, x)
+    }"""
+    proto = parse(text, ones=np.ones(2, "float16"), variances=np.array([0, 4], "float16"))
+    check(proto, feeds={"x": np.array([[[1, 1], [60000, -2]]], "float16")}, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "attrs", ['mode = "linear"', 'mode = "linear", antialias = 1', 'mode = "cubic", antialias = 1']
+)
+def test_bytes_are_interpolated_alike_as_data_and_as_constants(attrs):
+    text = f"""g (uint8[1, 1, 2, 4] x) => (y, z) {{
+        y = Resize<{attrs}>(x, "", scales) z = Resize<{attrs}>(image, "", scales)
+    }}"""
+    image = np.array([[[[0, 0, 255, 255], [3, 10, 255, 1]]]], "uint8")
+    proto = parse(text, 19, image=image, scales=[1, 1, 1, 2.25])
+    y, z = sl.compile(proto).run({"x": image})
+    np.testing.assert_array_equal(y, z, strict=True)
+    np.testing.assert_allclose(y.astype(int), reference(proto, {"x": image})[0].astype(int), atol=1)
+
+
+def test_fractional_attributes_for_integers():
+    text = "g (int32[2, 2] x) => (y) { y = %s }"
+    check(
+        parse(text % "Shrink<lambd = 0.5, bias = 1.5>(x)"), feeds={"x": np.array([[-4, 0], [1, 4]], "int32")}
+    )
+    with pytest.raises(sl.ModelError, match="fractional 'alpha'"):
+        sl.compile(parse(text % "Gemm<alpha = 0.5>(x, x)"))
+
+
+def test_large_powers_print_nothing(capfd):
+    text = """g (float[1, 2, 3] x) => (odd, fractional, pooled, whole) {
+        odd = Pow(x, eleven)
+        size = Abs(x)
+        fractional = Pow(size, fraction)
+        pooled = LpPool<p = 3, kernel_shape = [2]>(x)
+        whole = GlobalLpPool<p = 4>(x)
+    }"""
+    proto = parse(text, eleven=11.0, fraction=3.5)
+    feeds = random_feeds(proto, {})
+    outputs = sl.compile(proto).run(feeds)
+    assert capfd.readouterr() == ("", "")
+    for ours, theirs in zip(outputs, reference(proto, feeds), strict=True):
+        assert_close(ours, theirs)

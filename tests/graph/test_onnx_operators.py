@@ -148,6 +148,9 @@ CASES = {
     "linear aspect": resize(
         sizes=[20, 20], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"
     ),
+    "linear aspect rounding up": resize(
+        sizes=[4, 4], axes=[2, 3], mode="linear", antialias=1, keep_aspect_ratio_policy="not_smaller"
+    ),
     "linear antialias": resize(sizes=[1, 4, 3, 4], mode="linear", antialias=1),
     "upsample": case("Upsample", floats(1, 1, 2, 2), mode="linear", opset=9),
     "cubic": resize([1, 1, 2, 2], mode="cubic"),
@@ -229,6 +232,11 @@ CASES = {
     "hardmax flattening": case("Hardmax", axis=2, opset=11),
     "lp pool ceil": case("LpPool", kernel_shape=[2, 3], strides=[2, 3], ceil_mode=1, opset=18),
     "regions scaled": case("RoiAlign", floats(1, 2, 9, 8).reshape(1, 4), ints(0), spatial_scale=0.5),
+    "regions rounded": case("MaxRoiPool", floats(0, -0.5, -1.5, 4, 4).reshape(1, 5), pooled_shape=[3, 3]),
+    "grid on one row": case(
+        "GridSample", (1, 3, 3, 2), x=(1, 2, 1, 4), padding_mode="reflection", align_corners=1
+    ),
+    "shrink overlapping": case("Shrink", lambd=-1.0, bias=0.5),
     "first resize": case("Resize", floats(1, 1, 0.6, 1.5), opset=10),
 }
 
@@ -249,6 +257,7 @@ FOLDED = {
     "batch norm": case("BatchNormalization", *[weight(4) ** 2] * 4, momentum=0.5, opset=11),
     "recurrent": case("RNN", weight(1, 3, 2), weight(1, 3, 3), x=(2, 1, 2), hidden_size=3, clip=0.5),
     "saturation": case("QuantizeLinear", np.float32(1e-12), np.int8(-3)),
+    "slice backwards from before": case("Slice", ints(-99), ints(-99), ints(3), ints(-1)),
     "mean of nothing": case("ReduceMean", x=(0, 3), axes=[0]),
 }
 
@@ -300,6 +309,9 @@ def test_operator_is_simpler_than_tvms(name, stock, ours):
         "top none",
         "lp pool ceil",
         "regions scaled",
+        "regions rounded",
+        "grid on one row",
+        "shrink overlapping",
     ],
 )
 @pytest.mark.filterwarnings("ignore:Field 'type'")

@@ -262,3 +262,10 @@ def test_a_quantised_decoder_layer_runs_on_the_device():
     feeds = random_feeds(model, {}) | {"at": np.array([[4, 5, 6]])}
     for ours, theirs in zip(run(sl.compile(model), *feeds.values()), reference(model, feeds), strict=True):
         assert_close(ours, theirs)
+
+
+def test_quick_gelu():
+    text = """g (float[5] x) => (y, z) {
+        y = com.microsoft.QuickGelu(x) z = com.microsoft.QuickGelu<alpha = 1.0>(x)
+    }"""
+    check(parse(text))

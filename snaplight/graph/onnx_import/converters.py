@@ -16,6 +16,7 @@ from snaplight.graph.onnx_import.recurrent import RECURRENT
 from snaplight.graph.onnx_import.reductions import REDUCTIONS
 from snaplight.graph.onnx_import.resize import resize
 from snaplight.graph.onnx_import.rotary import ROTARY
+from snaplight.graph.onnx_import.sampling import SAMPLING
 from snaplight.graph.onnx_import.sequences import SEQUENCES
 from snaplight.graph.onnx_import.softmax import SOFTMAXES
 from snaplight.graph.onnx_import.weights import gather_block_quantized, matmul_n_bits
@@ -50,6 +51,7 @@ ALL_CONVERTERS: dict[str, Converter] = {
     **RECURRENT,
     **REDUCTIONS,
     **ROTARY,
+    **SAMPLING,
     **SEQUENCES,
     **SOFTMAXES,
     **WINDOWS,

@@ -15,7 +15,15 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 from tvm import relax, tirx
 
 from snaplight.analysis.expressions import flatten
-from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of, type_of
+from snaplight.graph.onnx_import.node import (
+    Node,
+    checked_axis,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    type_of,
+)
 from snaplight.graph.onnx_import.sizes import (
     Size,
     Unsettled,
@@ -87,10 +95,10 @@ def fold(node: Node) -> list[relax.Expr] | None:
         return [tensor_of(node, math.prod(shape_of(node.input(0))))]
     if node.op in RANDOM or node.op in MISJUDGED or handles_sequences(node):
         return None
-    node = _in_newer_form(node)
+    node = _with_clamped_starts(_in_newer_form(node))
     if "." not in node.op and all(value is None or is_constant(value) for value in node.inputs):
         given_size = sum(math.prod(shape_of(value)) for value in node.inputs if value is not None)
-        if _output_size(node) > max(MOST_MADE, given_size) or _is_mean_of_nothing(node) or _sums_halves(node):
+        if _output_size(node) > max(MOST_MADE, given_size) or _is_misjudged(node):
             return None
         arrays = _within_range(node).try_to_evaluate()
         return arrays and list(map(constant, arrays))
@@ -110,11 +118,24 @@ def _in_newer_form(node: Node) -> Node:
     return replace(node, inputs=[node.input(0), constant(np.array(node.axes()))], attrs={}, opset=13)
 
 
-def _is_mean_of_nothing(node: Node) -> bool:
-    return node.op == "ReduceMean" and 0 in shape_of(node.input(0))
+def _with_clamped_starts(node: Node) -> Node:
+    """Going backwards from before an axis, ONNX takes its first element and ONNX's reference takes none."""
+    if node.op != "Slice" or not all(value is None or is_constant(value) for value in node.inputs[1:]):
+        return node
+    if min(node.values(4), default=1) > 0 or not is_fixed(shape := shape_of(node.input(0))):
+        return node
+    axes = node.values(3) or range(len(node.values(1)))
+    firsts = [-shape[checked_axis(axis, len(shape))] for axis in axes]
+    starts = np.maximum(node.values(1), firsts).astype(dtype_of(node.input(1)))
+    return node.with_inputs(node.input(0), constant(starts), *node.inputs[2:])
 
 
-def _sums_halves(node: Node) -> bool:
+def _is_misjudged(node: Node) -> bool:
+    """Whether ONNX's reference differs from the kernels for these inputs alone."""
+    if node.op == "ReduceMean" and 0 in shape_of(node.input(0)):
+        return True
+    if node.op in ("Resize", "Upsample"):  # It always rounds integers.
+        return "int" in dtype_of(node.input(0)) and node.text("mode", "nearest") != "nearest"
     sums = node.op in SUMS or node.op.startswith("Reduce") or node.op.endswith("Normalization")
     return sums and dtype_of(node.input(0)) == "float16"
 

@@ -8,7 +8,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import positions
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, constant, dtype_of, shape_of
-from snaplight.graph.onnx_import.pointwise import in_float32
+from snaplight.graph.onnx_import.pointwise import in_float32, with_wide_halves
 
 CONTRIB_EPSILON = 1e-12
 
@@ -91,11 +91,13 @@ def _batch_norm(node: Node) -> relax.Expr:
     node.only_with(training_mode=0)
     if node.opset < 14 and node.outputs > 1:
         raise ValueError("training mode, which its outputs of statistics ask for, is not supported")
-    return node.convert_with_tvm()
+    return node.convert_with_tvm()[0]
 
 
 NORMS: dict[str, Converter] = {
-    "BatchNormalization": _batch_norm,
+    # In float16, a small epsilon would be zero.
+    "BatchNormalization": with_wide_halves(_batch_norm),
+    **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), with_wide_halves(Node.convert_with_tvm)),
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
     "LRN": in_float32,

@@ -12,6 +12,7 @@ from tvm.relax import op
 
 from snaplight.graph.onnx_import.movements import broadcast, filled
 from snaplight.graph.onnx_import.node import (
+    CONTRIB,
     Converter,
     Node,
     constant,
@@ -22,6 +23,7 @@ from snaplight.graph.onnx_import.node import (
 )
 
 SMALL_POWERS = range(1, 9)
+LARGEST_SQUARED = 1024  # exponent: each squaring doubles the rounding error so far
 
 
 def _clip(node: Node) -> relax.Expr:
@@ -50,16 +52,29 @@ def _mean(node: Node) -> relax.Expr:
 
 
 def _pow(node: Node) -> relax.Expr:
-    """TVM refuses an exponent of another type. Small powers, as norms and GELU export them, are products."""
+    """TVM refuses an exponent of another type."""
     base, exponent = node.inputs
     is_one = math.prod(shape_of(exponent)) == 1 and len(shape_of(exponent)) <= len(shape_of(base))
-    if is_constant(exponent) and is_one and (power := node.values(1)[0]) in SMALL_POWERS:
-        return functools.reduce(op.multiply, [base] * int(power))
+    if is_constant(exponent) and is_one:
+        [power] = node.values(1)
+        if power in SMALL_POWERS or ("float" in dtype_of(base) and power > 3):
+            return raised(node, base, power)
     if "float" not in dtype_of(base):
         raise ValueError("powers of integers, other than small constant ones, are not supported")
     if dtype_of(exponent) != dtype_of(base):
         exponent = op.astype(exponent, dtype_of(base))
     return op.power(base, exponent)
+
+
+def raised(node: Node, x: relax.Expr, power: float) -> relax.Expr:
+    """As products, which norms and GELU want, and since TVM prints warnings about powers of 3 or more."""
+    if power in SMALL_POWERS:
+        return functools.reduce(op.multiply, [x] * int(power))
+    if not 3 < power <= LARGEST_SQUARED:
+        return op.power(x, relax.const(power, dtype_of(x)))
+    half, rest = divmod(power, 2)
+    even = raised(node, node.emit(op.multiply(x, x)), half)
+    return op.multiply(even, raised(node, x, rest)) if rest else even
 
 
 def _dropout(node: Node) -> relax.Expr:
@@ -96,6 +111,24 @@ def _thresholded_relu(node: Node) -> relax.Expr:
     x = node.input(0)
     alpha, zero = (relax.const(value, dtype_of(x)) for value in (node.attrs.get("alpha", 1), 0))
     return op.where(op.greater(x, alpha), x, zero)
+
+
+def _shrink(node: Node) -> relax.Expr:
+    """TVM adds both sides where they overlap, and cuts the attributes to the type of integers."""
+    dtype = dtype_of(x := node.input(0))
+    x = x if "float" in dtype else node.emit(op.astype(x, "float32"))
+    limit, bias = node.attrs.get("lambd", 0.5), node.attrs.get("bias", 0)
+    low, high, bias, zero = (relax.const(value, dtype_of(x)) for value in (-limit, limit, bias, 0))
+    above = op.where(op.greater(x, high), op.subtract(x, bias), zero)
+    y = op.where(op.less(x, low), op.add(x, bias), above)
+    return y if "float" in dtype else op.astype(y, dtype)
+
+
+def _quick_gelu(node: Node) -> relax.Expr:
+    x = node.input(0)
+    return op.multiply(
+        x, op.sigmoid(op.multiply(x, relax.const(node.attrs.get("alpha", 1.702), dtype_of(x))))
+    )
 
 
 def _is_inf(node: Node) -> relax.Expr:
@@ -164,9 +197,22 @@ def in_float32(node: Node) -> relax.Expr:
     """TVM's converter, for an operator where it writes float32 constants whatever the input's type."""
     if (dtype := dtype_of(node.input(0))) == "float32":
         return node.convert_with_tvm()
-    return op.astype(
-        node.with_inputs(node.emit(op.astype(node.input(0), "float32"))).convert_with_tvm(), dtype
-    )
+    return op.astype(_widened(node).convert_with_tvm(), dtype)
+
+
+def with_wide_halves(convert: Converter) -> Converter:
+    """The converter for an operator of several steps, which would each round to float16."""
+
+    def wide(node: Node) -> relax.Expr:
+        if dtype_of(node.input(0)) != "float16":
+            return convert(node)
+        return op.astype(convert(_widened(node)), "float16")
+
+    return wide
+
+
+def _widened(node: Node) -> Node:
+    return node.with_inputs(*(node.emit(op.astype(one, "float32")) for one in node.inputs))
 
 
 POINTWISE: dict[str, Converter] = {
@@ -182,13 +228,17 @@ POINTWISE: dict[str, Converter] = {
     "IsInf": _is_inf,
     "Log1p": lambda node: log1p(node, node.input(0)),
     "Max": _chain(op.maximum),
-    "Mean": _mean,
+    "Mean": with_wide_halves(_mean),
     "Min": _chain(op.minimum),
+    "Mish": with_wide_halves(Node.convert_with_tvm),
     "Mod": _mod,
     "Mul": _chain(op.multiply),
     "Pow": _pow,
     "Selu": in_float32,
+    "Shrink": _shrink,
+    "Softplus": with_wide_halves(Node.convert_with_tvm),
     "Sub": _chain(op.subtract),
     "Sum": _chain(op.add),
     "ThresholdedRelu": _thresholded_relu,
+    f"{CONTRIB}.QuickGelu": _quick_gelu,
 }

@@ -24,6 +24,8 @@ def _gemm(node: Node) -> relax.Expr:
 
     def scaled(x: relax.Expr, name: str) -> relax.Expr:
         factor = node.attrs.get(name, 1)
+        if "float" not in dtype_of(x := node.emit(x)) and factor % 1:
+            raise ValueError(f"a fractional {name!r} for integers is not supported")
         return x if factor == 1 else op.multiply(x, relax.const(factor, dtype_of(node.input(0))))
 
     y = matmul(node, scaled(a, "alpha"), op.permute_dims(b, [1, 0]) if node.attrs.get("transB") else b)

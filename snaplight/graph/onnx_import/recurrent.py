@@ -30,7 +30,7 @@ class _Cell:
     def gates(self, x: relax.Expr) -> list[relax.Expr]:
         """Its last axis, cut into parts as wide as the hidden state."""
         shape, width = shape_of(x := self.node.emit(x)), shape_of(self.weights)[0]
-        return pieces(self.node, x, -1, [width] * (shape[-1] // width))
+        return pieces(self.node, x, -1, [width] * int(shape[-1] // width))
 
     def product(self, hidden: relax.Expr) -> relax.Expr:
         return op.add(matmul(self.node, hidden, self.weights), self.bias)
@@ -103,12 +103,18 @@ def _direction(node: Node, step: Callable[..., list[relax.Expr]], index: int, wa
     inputs = op.add(matmul(node, x, op.permute_dims(own(1))), cut(node, biases, 0, 0, features))
     given = [own(5 + n, time_axis) for n in range(2 if node.op == "LSTM" else 1)]
     states = [filled(node, 0, [batch, width], dtype) if one is None else one for one in given]
+
+    def is_live(time: int) -> relax.Expr:
+        return node.emit(op.greater(reshape(node, lengths, [batch, 1]), relax.const(time, "int32")))
+
+    if lengths is not None:  # An empty sequence ends in zeros, as in onnxruntime. ONNX leaves that open.
+        states = [node.emit(op.where(is_live(0), state, zero)) for state in states]
     outputs = []
     for time, current in list(enumerate(unstack(node, inputs, time_axis)))[::way]:
         new = list(map(node.emit, step(cell, current, *states)))
         outputs.append(new[0])
         if lengths is not None:
-            live = node.emit(op.greater(reshape(node, lengths, [batch, 1]), relax.const(time, "int32")))
+            live = is_live(time)
             outputs[-1] = op.where(live, new[0], zero)
             new = [node.emit(op.where(live, *pair)) for pair in zip(new, states, strict=True)]
         states = new

@@ -33,6 +33,8 @@ def resize(node: Node) -> relax.Expr:
     if _coordinates(node) == "tf_crop_and_resize":
         raise ValueError("tf_crop_and_resize is not supported")
     x = node.input(0)
+    if "int" in dtype_of(x) and node.text("mode", "nearest") != "nearest":
+        return _interpolated_integers(node)
     shape = shape_of(x)
     targets = node.values(3) or node.values(2)
     axes = [axis % len(shape) for axis in node.attrs.get("axes", range(len(shape)))]
@@ -55,6 +57,15 @@ def resize(node: Node) -> relax.Expr:
     for axis in changed:
         x = node.builder.normalize(_resample(x, axis, _weights(node, shape[axis], sizes[axis], scales[axis])))
     return x
+
+
+def _interpolated_integers(node: Node) -> relax.Expr:
+    """ONNX does not say how they round. onnxruntime cuts off the fractions of plain linear samples."""
+    dtype, wide = dtype_of(node.input(0)), node.emit(op.astype(node.input(0), "float32"))
+    y = resize(node.with_inputs(wide, *node.inputs[1:]))
+    if node.text("mode", "nearest") == "cubic" or node.attrs.get("antialias"):
+        y = op.clip(op.round(y), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+    return op.astype(y, dtype)
 
 
 def _old_resize(node: Node) -> relax.Expr:
@@ -117,17 +128,15 @@ def _relax_resize(node: Node, size: list[int], layout: str) -> relax.Expr:
 
 def _weights(node: Node, extent: int, size: int, scale: float) -> np.ndarray:
     """The [size, extent] matrix that resizes one axis: what the operator makes of an identity matrix."""
-    by_size = _coordinates(node) == "align_corners" or math.isclose(scale * extent, size, rel_tol=1e-6)
-    target = (
-        [None, constant(np.array([size, extent]))]
-        if by_size
-        else [constant(np.array([scale, 1], np.float32))]
-    )
-    attrs = {
-        name: value for name, value in node.attrs.items() if name not in ("axes", "keep_aspect_ratio_policy")
-    }
+    ignores_scale = _coordinates(node) == "align_corners" and not node.attrs.get("antialias")
+    if ignores_scale or math.isclose(scale * extent, size, rel_tol=1e-6):
+        target = [None, constant(np.array([size]))]
+    elif node.values(3):  # The policy rounds this length to the size, and samples at the scale.
+        target = [None, constant(np.array([scale * extent]))]
+    else:
+        target = [constant(np.array([scale], np.float32))]
     inputs = [constant(np.eye(extent, dtype=np.float32)), None, *target]
-    [weights] = replace(node, inputs=inputs, attrs=attrs, opset=19).evaluate()
+    [weights] = replace(node, inputs=inputs, opset=19).with_attrs(axes=[0]).evaluate()
     if len(weights) != size:
         raise ValueError(f"a scale of {scale:.4g} does not turn {extent} into {size}")
     return weights
@@ -141,8 +150,6 @@ def _resample(x: relax.Expr, axis: int, weights: np.ndarray) -> relax.Expr:
     for indices, factors in zip(taps.T, np.take_along_axis(weights, taps, 1).T, strict=True):
         term = op.take(x, constant(indices.astype(np.int32)), axis, mode="clip")
         if (factors != 1).any():
-            if "float" not in dtype_of(x):
-                raise ValueError("interpolation of integers is not supported")
             term = op.multiply(term, constant(factors.astype(dtype_of(x)).reshape(along_axis)))
         terms.append(term)
     return functools.reduce(op.add, terms)

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import relax, tirx
 
 from snaplight.graph.onnx_import.folding import FINEST_STEP
-from snaplight.graph.onnx_import.node import Node, dtype_of, shape_of
+from snaplight.graph.onnx_import.node import Node, shape_of
 from snaplight.graph.onnx_import.sizes import always, require_positive
 
 
@@ -16,8 +16,6 @@ def resize_symbolic_axis(node: Node, x: relax.Expr, axis: int, target: Any) -> r
     stretches = node.text("keep_aspect_ratio_policy", "stretch") == "stretch"
     if mode == "cubic" or node.attrs.get("antialias") or not stretches:
         raise ValueError(f"this kind of resizing needs a fixed size, not {shape[axis]} and {target}")
-    if mode == "linear" and "float" not in dtype_of(x):
-        raise ValueError("interpolation of integers is not supported")
     extent = shape[axis]
     if node.values(3):
         shape[axis], factor = target, target // extent

@@ -224,12 +224,8 @@ class _Walk:
         try:
             check_extents(node)
             result = self._emit(ALL_CONVERTERS[node.op](node), node)
-        except (
-            AttributeError,
-            TypeError,
-            ValueError,
-        ):  # Only now: exporters leave out some that are never read.
-            node.require_inputs()
+        except (AttributeError, TypeError, ValueError):
+            node.require_inputs()  # only now, since exporters leave out some that are never read
             raise
         if handles_sequences(node) or not isinstance(result.ty, relax.TupleType):
             return [result]
@@ -282,7 +278,7 @@ def _name(node: onnx.NodeProto) -> str:
 
 
 def _refusal(node: onnx.NodeProto) -> str:
-    return f"cannot import {_name(node)} (node {node.name or ', '.join(node.output)!r})"
+    return f"cannot import {_name(node)} (node {node.name or ', '.join(filter(None, node.output))!r})"
 
 
 @contextlib.contextmanager

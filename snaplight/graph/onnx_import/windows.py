@@ -12,6 +12,7 @@ from snaplight.analysis.expressions import flatten
 from snaplight.graph.onnx_import.folding import tensor_of
 from snaplight.graph.onnx_import.movements import MOVEMENTS
 from snaplight.graph.onnx_import.node import Converter, Node, dtype_of, shape_of
+from snaplight.graph.onnx_import.pointwise import raised
 from snaplight.graph.onnx_import.sizes import is_fixed, larger, require_positive
 
 
@@ -111,30 +112,14 @@ def _with_ceiling_as_pads(node: Node) -> Node:
 def _lp_pool(node: Node) -> relax.Expr:
     """TVM scales a mean back to a sum, which is right only for whole windows."""
     node = with_explicit_pads(node)
-    return (_with_ceiling_as_pads(node) if node.attrs.get("ceil_mode") else node).convert_with_tvm()
+    return _pooled_powers(_with_ceiling_as_pads(node) if node.attrs.get("ceil_mode") else node)
 
 
-def _roi_align(node: Node) -> relax.Expr:
-    """TVM does not check which image a region names, and shifts by half a pixel before it scales."""
-    node.only_with(mode=b"avg")
-    x, regions, images = node.inputs
-    images = node.compute("wrap", shape_of(images), lambda at, x, n: x(*at) % n, images, shape_of(x)[0])
-    scale = relax.const(node.attrs.get("spatial_scale", 1), dtype_of(regions))
-    regions = node.emit(op.multiply(regions, scale))
-    return node.with_inputs(x, regions, images).with_attrs(spatial_scale=1.0).convert_with_tvm()
-
-
-def _max_roi_pool(node: Node) -> relax.Expr:
-    """As for `_roi_align`."""
-
-    def element(at: tuple[Any, ...], regions: Any, count: Any) -> Any:
-        image = (regions(*at).astype("int32") % count).astype(regions.dtype)
-        return tirx.if_then_else(at[1] == 0, image, regions(*at))
-
-    x, regions = node.inputs
-    return node.with_inputs(
-        x, node.compute("wrap", shape_of(regions), element, regions, shape_of(x)[0])
-    ).convert_with_tvm()
+def _pooled_powers(node: Node) -> relax.Expr:
+    """TVM's converter only sums them, since its own powers print warnings."""
+    power = node.attrs.get("p", 2)
+    powers = node.emit(raised(node, node.emit(op.abs(node.input(0))), power))
+    return raised(node, node.emit(node.with_inputs(powers).with_attrs(p=1).convert_with_tvm()), 1 / power)
 
 
 def _conv_transpose(node: Node) -> relax.Expr:
@@ -152,7 +137,6 @@ def _conv_transpose(node: Node) -> relax.Expr:
 WINDOWS: dict[str, Converter] = {
     **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _windowed),
     "ConvTranspose": _conv_transpose,
+    "GlobalLpPool": _pooled_powers,
     "LpPool": _lp_pool,
-    "MaxRoiPool": _max_roi_pool,
-    "RoiAlign": _roi_align,
 }
