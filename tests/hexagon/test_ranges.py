@@ -1,4 +1,4 @@
-"""Values and scales at the ends of their ranges, against onnxruntime."""
+"""Values, scales and sizes at the ends of their ranges."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from tvm import relax
 
 import snaplight as sl
 from tests.graph.nets import Net, reference
+from tests.graph.onnx_texts import parse
 from tests.hexagon.support import run
 from tests.support import assert_close, relax_module
 
@@ -83,3 +84,10 @@ def test_sums_of_bytes_whose_scales_lie_far_apart(target):
         sl.compile(model, target).run(net.feeds), reference(model, net.feeds), strict=True
     ):
         assert np.abs(ours.astype(int) - theirs).max() <= 1
+
+
+def test_a_constant_that_is_too_large_is_refused_before_it_is_computed():
+    text = "g (float[1] x) => (y) { some = Softmax(w) all = Expand(some, shape) y = Add(x, all) }"
+    model = parse(text, w=[1.0, 2.0], shape=[2**24, 2**24, 1])
+    with pytest.raises(sl.LoweringError, match=r"tensor 'all' .* is too large"):
+        sl.compile(model, "hexagon-v68")
