@@ -249,3 +249,14 @@ def test_a_reflecting_pad_may_be_longer_than_its_axis():
     model = sl.compile(graph, bounds={"n": 9})
     for x in (random((n, 4)) for n in (1, 2, 3, 9)):
         assert_close(run(model, x)[0], np.pad(x, [(4, 5), (0, 1)], "reflect"))
+
+
+def test_a_sum_whose_indices_divide_by_a_size_twice():
+    def build(rows, weights, shifts):
+        return op.matmul(rows, weights) + op.reshape(shifts, (N * N, 1, 1))
+
+    model = sl.compile(
+        relax_module(build, rows=(N * N, 1, N), weights=(N, N), shifts=(N, N)), bounds={"n": 5}
+    )
+    rows, weights, shifts = random((9, 1, 3)), random((3, 3)), random((3, 3), seed=1)
+    assert_close(run(model, rows, weights, shifts)[0], rows @ weights + shifts.reshape(9, 1, 1))

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.sym import Analyzer
 from tvm_ffi import structural_map, structural_walk
 
-from snaplight.analysis.extents import SymbolicExtent, extent_of, size_range, sizes_in
+from snaplight.analysis.extents import SymbolicExtent, extent_of, size_range, unbounded_sizes_in
 
 Node = TypeVar("Node")
 Expr: TypeAlias = ir.Expr
@@ -115,15 +115,12 @@ def substitute(root: Node, values: Mapping[Var, int | Expr]) -> Node:
 def analyzer_for(extents: Mapping[Var, int]) -> Analyzer:
     analyzer = Analyzer()
     if lengths := [extent.length for extent in extents.values() if isinstance(extent, SymbolicExtent)]:
-        for size in sizes_in(lengths):
+        # A bounded size would lose its `max` with 0, and TVM's later passes can then divide by zero.
+        for size in unbounded_sizes_in(lengths):
             analyzer.bind(size, size_range(size))
     for var, extent in extents.items():
-        end = (
-            cast(extent.length, dtype_of(var))
-            if isinstance(extent, SymbolicExtent)
-            else tirx.const(extent, var.ty)
-        )
-        analyzer.bind(var, ir.Range(tirx.const(0, var.ty), end))
+        end = extent.length if isinstance(extent, SymbolicExtent) else tirx.const(extent, var.ty)
+        analyzer.bind(var, ir.Range(tirx.const(0, var.ty), cast(end, dtype_of(var))))
     return analyzer
 
 

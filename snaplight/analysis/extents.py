@@ -78,7 +78,7 @@ def extent_of(length: ir.Expr) -> int:
     if isinstance(length, tirx.IntImm):
         return length.value
     length, analyzer = _in_int32(length), Analyzer()
-    for size in sizes_in(structural_map(length, (tirx.Max, _at_bound))):
+    for size in unbounded_sizes_in(length):
         analyzer.bind(size, size_range(size, NOMINAL + 1))
     # At least 2, or it would pass for an axis of one point.
     return SymbolicExtent(max(2, analyzer.const_int_bound(length).max_value), length)
@@ -118,6 +118,10 @@ def sizes_in(root: Any) -> list[ir.Var]:
     found: dict[ir.Var, None] = {}
     structural_walk(root, (ir.Var, lambda var: found.setdefault(var) if ir.is_prim_var(var) else None))
     return list(found)
+
+
+def unbounded_sizes_in(root: Any) -> list[ir.Var]:
+    return sizes_in(structural_map(root, (tirx.Max, _at_bound)))
 
 
 def size_range(size: ir.Var, end: int = INT32_MAX) -> ir.Range:
