@@ -313,3 +313,19 @@ def test_the_command_line_checks_a_quantised_model(tmp_path, capsys):
     onnx.save(net.model(x, net.DequantizeLinear(x, 0.1)), tmp_path / "net.onnx")
     assert main(["run", str(tmp_path / "net.onnx"), "--check"]) == 0
     assert "Matches onnxruntime within 1e-01" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("terms", "bias"), [(40_000, 0), (20_000, 1e9)])
+def test_a_product_that_would_overflow_runs_in_float(terms, bias):
+    net, one, zero = Net(), np.float32(1), np.uint8(0)
+    x = net.DequantizeLinear(net.given(np.full((1, terms), 255, "uint8")), one, zero)
+    weights = net.DequantizeLinear(np.full((terms, 1), 255, "uint8"), one, zero)
+    y = net.QuantizeLinear(net.Gemm(x, weights, np.float32([bias])), np.float32(2e7), zero)
+    expected = np.uint8([[round((terms * 255**2 + bias) / 2e7)]])
+    assert_matches(net.model(y), net.feeds, ADRENO, expected=[expected])
+
+
+def test_an_average_that_would_overflow_runs_in_float():
+    net, one, zero = Net(), np.float32(1), np.uint8(0)
+    x = net.DequantizeLinear(net.given(np.full((1, 1, 3000, 3000), 255, "uint8")), one, zero)
+    assert float_tensors(net.model(net.QuantizeLinear(net.GlobalAveragePool(x), one, zero)))

@@ -180,6 +180,15 @@ def test_multi_head_attention(mask):
     check(parse(text, bias=weight(48)), {"b": 2} | STEPS, (2, 3, 2), feeds={"mask": given})
 
 
+def test_one_causal_query_sees_all_the_keys():
+    text = """g (float[1, %d, 4] q, float[1, 3, 4] k) => (y) {
+        y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, k, k)
+    }"""
+    check(parse(text % 1))
+    with pytest.raises(sl.ModelError, match="2 queries and 3 new keys"):
+        sl.compile(parse(text % 2))
+
+
 def test_attention_that_projects():
     text = """g (float[2, n, 6] x, int32[4] ends, float[2, 2, 2, past, 4] old) => (y, present, z) {
         y, present = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, w, bias, "", old)

@@ -12,7 +12,7 @@ from snaplight.graph.onnx_import.movements import concat, filled, pieces, positi
 from snaplight.graph.onnx_import.node import CONTRIB, Converter, Node, dtype_of, shape_of
 from snaplight.graph.onnx_import.products import matmul
 from snaplight.graph.onnx_import.rotary import angles, rotate
-from snaplight.graph.onnx_import.sizes import larger
+from snaplight.graph.onnx_import.sizes import is_fixed, larger
 
 
 def _after(node: Node, pasts: Sequence[Any], news: Sequence[relax.Expr]) -> tuple[Any, list[relax.Expr]]:
@@ -82,7 +82,10 @@ def _with_padding(
     query, *news = (split_heads(node, x, node.attrs["num_heads"]) for x in projections)
     offset, presents = _after(node, pasts, news)
     batch, _, keys, _ = shape_of(presents[0])
-    band = Band(offset, right=0 if node.attrs.get("unidirectional") else None)
+    queries, causal = shape_of(query)[2], node.attrs.get("unidirectional")
+    if causal and is_fixed([queries, added := keys - offset]) and queries not in (1, added):
+        raise ValueError(f"'unidirectional' is not supported for {queries} queries and {added} new keys")
+    band = Band(keys - queries, right=0 if causal else None)
     result = attend(node, [query, *presents], [bias, _padding(node, mask, batch, keys)], band)
     return [join_heads(node, result.output), *presents]
 

@@ -94,13 +94,20 @@ def _batch_norm(node: Node) -> relax.Expr:
     return node.convert_with_tvm()[0]
 
 
+def _lrn(node: Node) -> relax.Expr:
+    """TVM centres the window, and would give a channel too many."""
+    if node.attrs["size"] % 2 == 0:
+        raise ValueError("an even 'size' is not supported")
+    return in_float32(node)
+
+
 NORMS: dict[str, Converter] = {
     # In float16, a small epsilon would be zero.
     "BatchNormalization": with_wide_halves(_batch_norm),
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), with_wide_halves(Node.convert_with_tvm)),
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
-    "LRN": in_float32,
+    "LRN": _lrn,
     "MeanVarianceNormalization": _mean_variance_norm,
     "RMSNormalization": _rms_norm,
     "SimplifiedLayerNormalization": _rms_norm,

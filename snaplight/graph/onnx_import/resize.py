@@ -46,16 +46,20 @@ def resize(node: Node) -> relax.Expr:
         return x
     sizes, scales = _sizes_and_scales(node, shape)
     changed = [axis for axis, scale in enumerate(scales) if scale != 1]
-    if (
-        len(shape) == 4
-        and changed
-        and all(_relax_agrees(node, shape[a], sizes[a], scales[a]) for a in changed)
-    ):
-        for layout, pair in SPATIAL_AXES.items():
-            if set(changed) <= set(pair) and is_fixed(sizes[axis] for axis in pair):
-                return _relax_resize(node, [sizes[axis] for axis in pair], layout)
+    for layout, pair in SPATIAL_AXES.items():
+        if (
+            len(shape) == 4
+            and set() < set(changed) <= set(pair)
+            and is_fixed(sizes[axis] for axis in pair)
+            and all(_relax_agrees(node, shape[axis], sizes[axis], scales[axis]) for axis in pair)
+        ):
+            return _relax_resize(node, [sizes[axis] for axis in pair], layout)
     for axis in changed:
-        x = node.builder.normalize(_resample(x, axis, _weights(node, shape[axis], sizes[axis], scales[axis])))
+        if _coordinates(node) == "tf_half_pixel_for_nn":  # which ONNX's reference lacks
+            x = resize_symbolic_axis(node, x, axis, wanted[axis])
+        else:
+            weights = _weights(node, shape[axis], sizes[axis], scales[axis])
+            x = node.builder.normalize(_resample(x, axis, weights))
     return x
 
 
@@ -109,6 +113,8 @@ def _relax_agrees(node: Node, extent: int, size: int, scale: float) -> bool:
         return False  # A sample may fall half-way between two pixels, where its rounding errors would choose.
     if _coordinates(node) == "align_corners":
         return size > 1
+    if _coordinates(node) == "tf_half_pixel_for_nn" and scale == 1:
+        return False  # It would shift an axis that stays.
     return math.isclose(scale * extent, size, rel_tol=1e-6)
 
 
@@ -144,7 +150,8 @@ def _weights(node: Node, extent: int, size: int, scale: float) -> np.ndarray:
 
 def _resample(x: relax.Expr, axis: int, weights: np.ndarray) -> relax.Expr:
     """Multiplies an axis by a sparse matrix, with one gather for each non-zero weight of a row."""
-    taps = np.argsort(weights == 0, axis=1, kind="stable")[:, : np.count_nonzero(weights, axis=1).max()]
+    count = np.count_nonzero(weights, axis=1).max(initial=1)
+    taps = np.argsort(weights == 0, axis=1, kind="stable")[:, :count]
     along_axis = (-1,) + (1,) * (len(shape_of(x)) - axis - 1)
     terms = []
     for indices, factors in zip(taps.T, np.take_along_axis(weights, taps, 1).T, strict=True):

@@ -4,6 +4,7 @@ Every node is also converted as it stands. A QuantizeLinear then looks back for 
 from, which leaves the float nodes unused. Where it finds none they stay, so any graph gives the right result.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from snaplight.graph.onnx_import.integers.operators import emit, quantized_dtype
 from snaplight.graph.onnx_import.integers.products import Product, find_product
 from snaplight.graph.onnx_import.integers.tables import tabulate
 from snaplight.graph.onnx_import.integers.values import (
+    LARGEST_SUM,
     Origins,
     is_selection,
     parameters_of,
@@ -23,6 +25,7 @@ from snaplight.graph.onnx_import.integers.values import (
     scalar_of,
 )
 from snaplight.graph.onnx_import.node import Node, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.sizes import at_bounds
 from snaplight.graph.quantized import Quantization
 
 QUANTIZING = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear")
@@ -101,6 +104,9 @@ class IntegerConverter:
 
     def _average(self, node: Node, output: Quantization) -> relax.Expr | None:
         if not (x := self._origins.activation(node.input(0))):
+            return None
+        window = node.attrs.get("kernel_shape") or shape_of(x.tensor)[2:]
+        if at_bounds(math.prod(window)) * x.reach > LARGEST_SUM:
             return None
         if node.op == "AveragePool":
             operands = window_of(node), x.quantization, output, bool(node.attrs.get("count_include_pad"))

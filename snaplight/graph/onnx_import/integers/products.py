@@ -1,5 +1,6 @@
 """A Conv, Gemm or MatMul of dequantised operands, as sums of integers."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +9,13 @@ from tvm.relax import op
 
 from snaplight.graph import quantized
 from snaplight.graph.onnx_import.integers.operators import conv_sums, dequantize_linear, emit, matmul_sums
-from snaplight.graph.onnx_import.integers.values import Origins
+from snaplight.graph.onnx_import.integers.values import LARGEST_SUM, Origins
 from snaplight.graph.onnx_import.node import Node, constant, dtype_of, is_constant, shape_of
+from snaplight.graph.onnx_import.sizes import at_bounds
 from snaplight.graph.quantized import Quantization
 from snaplight.graph.tensors import array_of
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
-LARGEST_BIAS = 2**30  # leaves the other half of an int32 to the products
 MOST_BIAS_ERROR = 0.25  # in steps of the output
 
 
@@ -26,6 +27,7 @@ class Product:
     sums: relax.Expr
     scale: np.ndarray  # a vector of one element, or along `axis`
     axis: int
+    room: int  # what the largest sum leaves of an int32, for the bias
 
     def dequantized(self) -> relax.Expr:
         node, bias = self.node, self.node.input(2)
@@ -53,7 +55,7 @@ class Product:
             return None
         exact = array_of(bias).astype("float64").ravel() * self.node.attrs.get("beta", 1) / self.scale
         rounded = np.rint(exact)
-        fits = (abs(rounded) <= LARGEST_BIAS) & (abs(exact - rounded) * ratios <= MOST_BIAS_ERROR)
+        fits = (abs(rounded) <= self.room) & (abs(exact - rounded) * ratios <= MOST_BIAS_ERROR)
         return constant(rounded.astype("int32")) if fits.all() else None
 
 
@@ -67,7 +69,11 @@ def find_product(node: Node, origins: Origins) -> Product | None:
     features = 0 if node.op == "Conv" or node.attrs.get("transB") else len(shape_of(weight.tensor)) - 1
     if weight.axis not in (None, features):
         return None
+    shape = shape_of(weight.tensor)
+    terms = math.prod(shape[1:]) if node.op == "Conv" else shape[-1 if node.attrs.get("transB") else -2]
+    if (room := LARGEST_SUM - at_bounds(terms) * data.reach * weight.reach) < 0:
+        return None  # The sums could overflow.
     add_up = conv_sums if node.op == "Conv" else matmul_sums
     sums = add_up(node, data.tensor, weight.tensor, constant(data.zero), constant(weight.zero))
     scale = data.scale * weight.scale * np.float32(node.attrs.get("alpha", 1))
-    return Product(node, sums, scale, 1 if node.op == "Conv" else len(shape_of(sums)) - 1)
+    return Product(node, sums, scale, 1 if node.op == "Conv" else len(shape_of(sums)) - 1, room)

@@ -16,6 +16,7 @@ SELECTIONS = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice"),
     *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
+LARGEST_SUM = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Integers:
     @property
     def quantization(self) -> Quantization:
         return Quantization(self.scale.item(), self.zero.item(), dtype_of(self.tensor))
+
+    @property
+    def reach(self) -> int:
+        """The largest size that `tensor - zero` can have."""
+        limits = np.iinfo(dtype_of(self.tensor))
+        return max(limits.max - int(self.zero.min()), int(self.zero.max()) - limits.min)
 
 
 def parameters_of(node: Node, dtype: str) -> tuple[np.ndarray, np.ndarray] | None:
