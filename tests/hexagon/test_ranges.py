@@ -91,3 +91,13 @@ def test_a_constant_that_is_too_large_is_refused_before_it_is_computed():
     model = parse(text, w=[1.0, 2.0], shape=[2**24, 2**24, 1])
     with pytest.raises(sl.LoweringError, match=r"tensor 'all' .* is too large"):
         sl.compile(model, "hexagon-v68")
+
+
+def test_float16_constants_are_summed_in_float32():
+    ones = np.ones((1, 3000), "float16")
+
+    def build(x):
+        return relax.op.matmul(relax.const(ones), relax.op.permute_dims(relax.const(ones))) + x
+
+    mod = relax_module(build, x=relax.TensorType((1,), "float16"))
+    assert run(mod, np.zeros(1, "float16")).output == 3000

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import tvm
-from tvm import ir, relax, tirx
+from tvm import relax, tirx
 from tvm.ir.transform import Sequential
 from tvm.target import Target
 
-from snaplight.analysis.expressions import dtype_of, find, is_call
+from snaplight.analysis.expressions import dtype_of
 from snaplight.analysis.identities import with_infinite_identities
 from snaplight.analysis.passes import on_functions
-from snaplight.analysis.widths import check_indexable
 from snaplight.analysis.windows import BYTES
 from snaplight.graph.emitting import Emitter
 from snaplight.graph.folding import fold_constants
 from snaplight.graph.hexagon.blocking import Blocker
 from snaplight.graph.hexagon.chains import chains_of
+from snaplight.graph.hexagon.constants import with_constants_folded
 from snaplight.graph.kernels import KernelFormer
 from snaplight.graph.region import Region
 
@@ -25,27 +25,14 @@ OPAQUE = 8  # TVM's `OpPatternKind` for a function that its fusion must leave al
 def to_kernels(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """From legalised operators to calls of unscheduled kernels."""
     transform = relax.transform
-    _check_folded_sizes(mod)
     with target:
-        mod = Sequential([on_functions(with_infinite_identities), transform.FoldConstant()])(mod)
+        mod = with_constants_folded(on_functions(with_infinite_identities)(mod))
         former = _IntegerFormer(mod, Emitter(mod))
         mod = former.rewritten()
         for name in former.emitter.functions:
             mod[name] = mod[name].with_attr("op_pattern", OPAQUE)
         fusion = [transform.AnnotateTIROpPattern(), transform.FuseOps(), transform.FuseTIR()]
         return Sequential([transform.DeadCodeElimination(), *fusion, transform.DeadCodeElimination()])(mod)
-
-
-def _check_folded_sizes(mod: tvm.IRModule) -> None:
-    """`FoldConstant` allocates a result of any size, long before lowering would refuse it."""
-    folded: set[ir.Var] = set()
-    graphs = [one for one in mod.functions.values() if isinstance(one, relax.Function)]
-    for binding in find(graphs, relax.VarBinding):
-        if is_call(call := binding.value, "call_tir") and all(
-            isinstance(one, ir.GenericConst) or one in folded for one in call.args[1].fields
-        ):
-            check_indexable(mod[call.args[0]])
-            folded.add(binding.var)
 
 
 class _IntegerFormer(KernelFormer):
