@@ -97,10 +97,11 @@ def test_an_empty_tensor_of_axes_squeezes_none():
 
 
 def test_float16_operators_of_several_steps_round_once():
-    text = """g (float16[1, 2, 2] x) => (batch, instance, mean) {
+    text = """g (float16[1, 2, 2] x) => (batch, instance, mean, pooled) {
         batch = BatchNormalization<epsilon = 1e-12>(x, ones, ones, ones, variances)
         instance = InstanceNormalization<epsilon = 1e-12>(x, ones, ones)
         mean = Mean(x, x, x)
+        pooled = LpPool<p = 3, kernel_shape = [2]>(x)
     }"""
     proto = parse(text, ones=np.ones(2, "float16"), variances=np.array([0, 4], "float16"))
     check(proto, feeds={"x": np.array([[[1, 1], [60000, -2]]], "float16")}, tolerance=1e-3)
@@ -130,12 +131,10 @@ def test_fractional_attributes_for_integers():
 
 
 def test_large_powers_print_nothing(capfd):
-    text = """g (float[1, 2, 3] x) => (odd, fractional, pooled, whole) {
+    text = """g (float[1, 2, 3] x) => (odd, fractional) {
         odd = Pow(x, eleven)
         size = Abs(x)
         fractional = Pow(size, fraction)
-        pooled = LpPool<p = 3, kernel_shape = [2]>(x)
-        whole = GlobalLpPool<p = 4>(x)
     }"""
     proto = parse(text, eleven=11.0, fraction=3.5)
     feeds = random_feeds(proto, {})
@@ -143,3 +142,8 @@ def test_large_powers_print_nothing(capfd):
     assert capfd.readouterr() == ("", "")
     for ours, theirs in zip(outputs, reference(proto, feeds), strict=True):
         assert_close(ours, theirs)
+
+
+def test_a_large_factor_of_a_float16_product_comes_last():
+    proto = parse("g (float16[1, 1] x) => (y) { y = Gemm<alpha = 1024.0>(x, w) }", w=np.float16([[2**-10]]))
+    assert sl.compile(proto).run({"x": np.float16([[500]])})[0] == 500

@@ -57,8 +57,10 @@ def _pow(node: Node) -> relax.Expr:
     is_one = math.prod(shape_of(exponent)) == 1 and len(shape_of(exponent)) <= len(shape_of(base))
     if is_constant(exponent) and is_one:
         [power] = node.values(1)
-        if power in SMALL_POWERS or ("float" in dtype_of(base) and power > 3):
-            return raised(node, base, power)
+        if power in SMALL_POWERS:
+            return _raised(node, base, power)
+        if "float" in dtype_of(base) and power > 3:
+            return with_wide_halves(lambda wide: _raised(wide, wide.input(0), power))(node)
     if "float" not in dtype_of(base):
         raise ValueError("powers of integers, other than small constant ones, are not supported")
     if dtype_of(exponent) != dtype_of(base):
@@ -66,15 +68,15 @@ def _pow(node: Node) -> relax.Expr:
     return op.power(base, exponent)
 
 
-def raised(node: Node, x: relax.Expr, power: float) -> relax.Expr:
+def _raised(node: Node, x: relax.Expr, power: float) -> relax.Expr:
     """As products, which norms and GELU want, and since TVM prints warnings about powers of 3 or more."""
     if power in SMALL_POWERS:
         return functools.reduce(op.multiply, [x] * int(power))
     if not 3 < power <= LARGEST_SQUARED:
         return op.power(x, relax.const(power, dtype_of(x)))
     half, rest = divmod(power, 2)
-    even = raised(node, node.emit(op.multiply(x, x)), half)
-    return op.multiply(even, raised(node, x, rest)) if rest else even
+    even = _raised(node, node.emit(op.multiply(x, x)), half)
+    return op.multiply(even, _raised(node, x, rest)) if rest else even
 
 
 def _dropout(node: Node) -> relax.Expr:

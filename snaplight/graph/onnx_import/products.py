@@ -28,7 +28,11 @@ def _gemm(node: Node) -> relax.Expr:
             raise ValueError(f"a fractional {name!r} for integers is not supported")
         return x if factor == 1 else op.multiply(x, relax.const(factor, dtype_of(node.input(0))))
 
-    y = matmul(node, scaled(a, "alpha"), op.permute_dims(b, [1, 0]) if node.attrs.get("transB") else b)
+    b = op.permute_dims(b, [1, 0]) if node.attrs.get("transB") else b
+    if abs(node.attrs.get("alpha", 1)) > 1:  # In this order, no step is larger than both `a` and the result.
+        y = scaled(matmul(node, a, b), "alpha")
+    else:
+        y = matmul(node, scaled(a, "alpha"), b)
     return y if c is None or node.attrs.get("beta") == 0 else op.add(y, scaled(c, "beta"))
 
 

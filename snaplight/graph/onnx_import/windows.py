@@ -12,7 +12,7 @@ from snaplight.analysis.expressions import flatten
 from snaplight.graph.onnx_import.folding import tensor_of
 from snaplight.graph.onnx_import.movements import MOVEMENTS
 from snaplight.graph.onnx_import.node import Converter, Node, dtype_of, shape_of
-from snaplight.graph.onnx_import.pointwise import raised
+from snaplight.graph.onnx_import.pointwise import with_wide_halves
 from snaplight.graph.onnx_import.sizes import is_fixed, larger, require_positive
 
 
@@ -116,10 +116,10 @@ def _lp_pool(node: Node) -> relax.Expr:
 
 
 def _pooled_powers(node: Node) -> relax.Expr:
-    """TVM's converter only sums them, since its own powers print warnings."""
-    power = node.attrs.get("p", 2)
-    powers = node.emit(raised(node, node.emit(op.abs(node.input(0))), power))
-    return raised(node, node.emit(node.with_inputs(powers).with_attrs(p=1).convert_with_tvm()), 1 / power)
+    """Later passes keep a sum of squares from overflowing float16, but know no higher powers."""
+    if node.attrs.get("p", 2) > 2:
+        return with_wide_halves(Node.convert_with_tvm)(node)
+    return node.convert_with_tvm()
 
 
 def _conv_transpose(node: Node) -> relax.Expr:
