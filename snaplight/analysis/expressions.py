@@ -32,7 +32,7 @@ def dtype_of(expr: Expr) -> str:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    """A symbolic dimension is an `SymbolicExtent`."""
+    """A symbolic dimension is a `SymbolicExtent`."""
     return tuple(map(extent_of, buffer.shape))
 
 

@@ -54,7 +54,7 @@ def stages_of(func: tirx.PrimFunc, symbolic: bool = False) -> tuple[Stage, ...]:
 def read_stages(func: tirx.PrimFunc, symbolic: bool) -> tuple[Stage, ...]:
     """The function's stages in order. Each buffer is written by one stage, before any stage reads it.
 
-    With `symbolic`, the function may have scalar parameters, and an axis's extent may be an `SymbolicExtent`.
+    With `symbolic`, the function may have scalar parameters, and an axis's extent may be a `SymbolicExtent`.
     """
     if not isinstance(func.body, s_tir.SBlockRealize) or func.body.block.match_buffers:
         raise Declined("it is not a list of blocks")

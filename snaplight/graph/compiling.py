@@ -111,7 +111,7 @@ def _naming_oversized(source: Source, shapes: Shapes, bounds: Bounds) -> Iterato
     try:
         yield
     except LoweringError as error:
-        attrs = source.with_shapes(shapes, bounds).attrs
+        attrs = source.with_shapes(shapes, bounds).attrs if "32-bit" in str(error) else None
         if not attrs or OVERSIZED not in attrs:
             raise
         raise LoweringError(f"{attrs[OVERSIZED]} is too large for 32-bit indices") from error

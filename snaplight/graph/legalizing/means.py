@@ -7,8 +7,20 @@ import math
 from tvm import ir, relax, te, tirx
 from tvm.relax import op
 
-from snaplight.graph.legalizing.base import extents, stock
+from snaplight.graph.legalizing.base import Legalization, extents, stock
 from snaplight.graph.tensors import static_shape, tensor_dtype
+
+
+def in_float32(legalize: Legalization) -> Legalization:
+    """For operators that would otherwise hold a count or a square in float16, which ends at 65,504."""
+
+    def widened(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+        if tensor_dtype(call.ty) != "float16":
+            return legalize(builder, call)
+        operands = [builder.emit(op.astype(one, "float32")) for one in call.args]
+        return op.astype(builder.emit(ir.Call(call.op, operands, call.attrs)), "float16")
+
+    return widened
 
 
 def legalize_adaptive_average(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -47,10 +59,26 @@ def legalize_layer_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     (data, scale, shift), axes = call.args, list(call.attrs.axes)
     if tensor_dtype(call.ty) != "float64":
         return stock(builder, call)
-    centred = builder.emit(data - op.mean(data, axes, keepdims=True))
-    spread = op.mean(centred * centred, axes, keepdims=True) + relax.const(call.attrs.epsilon, "float64")
     others = [n for n in range(data.ty.ndim) if n not in [axis % data.ty.ndim for axis in axes]]
-    return centred / op.sqrt(spread) * op.expand_dims(scale, others) + op.expand_dims(shift, others)
+    normal = _standardized(builder, data, axes, call.attrs.epsilon)
+    return normal * op.expand_dims(scale, others) + op.expand_dims(shift, others)
+
+
+def legalize_group_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
+    """The stock form subtracts two squares, which loses a small spread about a large mean."""
+    (data, scale, shift), attrs = call.args, call.attrs
+    shape, channels = list(data.ty.shape.values), attrs.channel_axis % data.ty.ndim
+    split = [*shape[:channels], attrs.num_groups, shape[channels] // attrs.num_groups, *shape[channels + 1 :]]
+    axes = [channels + 1, *(n + (n > channels) for n in (axis % len(shape) for axis in attrs.axes))]
+    normal = _standardized(builder, builder.emit(op.reshape(data, split)), sorted(axes), attrs.epsilon)
+    others = [n for n in range(len(shape)) if n != channels]
+    return op.reshape(normal, shape) * op.expand_dims(scale, others) + op.expand_dims(shift, others)
+
+
+def _standardized(builder: relax.BlockBuilder, data: ir.Expr, axes: list[int], epsilon: float) -> ir.Expr:
+    centred = builder.emit(data - op.mean(data, axes, keepdims=True))
+    spread = op.mean(centred * centred, axes, keepdims=True) + relax.const(epsilon, tensor_dtype(data.ty))
+    return centred / op.sqrt(spread)
 
 
 def legalize_mean(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
