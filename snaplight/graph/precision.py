@@ -9,7 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 from tvm_ffi import structural_equal
 
-from snaplight.analysis.expressions import Buffer, find, is_call, is_constant, loads
+from snaplight.analysis.expressions import Buffer, find, is_call, loads
 from snaplight.analysis.stages import Stage, moving
 from snaplight.analysis.widths import FLOAT16_MAX
 from snaplight.graph.contractions import find_contraction, is_product_of_loads
@@ -100,7 +100,7 @@ def _sums_of_squares(region: Region) -> set[Buffer]:
 
     Those are the squares, their sum, and what is computed from that alone.
     """
-    squares = {stage.buffer for stage in region.stages if _is_square(stage)}
+    squares = {stage.buffer for stage in region.stages if _is_power(stage)}
     wide: set[Buffer] = set()
     for stage in region.stages:
         sources = {one for one in stage.sources if one not in region.constants}
@@ -113,8 +113,9 @@ def _sums_of_squares(region: Region) -> set[Buffer]:
     return wide
 
 
-def _is_square(stage: Stage) -> bool:
+def _is_power(stage: Stage) -> bool:
+    """A square, or a higher one."""
     value = stage.value
     if is_call(value, "pow"):
-        return is_constant(value.args[1], 2)
+        return isinstance(value.args[1], tirx.FloatImm) and value.args[1].value >= 2
     return not stage.fold and isinstance(value, tirx.Mul) and structural_equal(value.a, value.b)

@@ -147,3 +147,9 @@ def test_large_powers_print_nothing(capfd):
 def test_a_large_factor_of_a_float16_product_comes_last():
     proto = parse("g (float16[1, 1] x) => (y) { y = Gemm<alpha = 1024.0>(x, w) }", w=np.float16([[2**-10]]))
     assert sl.compile(proto).run({"x": np.float16([[500]])})[0] == 500
+
+
+def test_an_lp_pool_whose_cubes_pass_float16():
+    proto = parse("g (float[1, 4, 6, 6] x) => (y) { y = LpPool<p = 3, kernel_shape = [3, 3]>(x) }")
+    feeds = {"x": weight(1, 4, 6, 6) * 300}
+    assert_close(sl.compile(proto, dtype="float16").run(feeds)[0], reference(proto, feeds)[0], 4e-3)
