@@ -115,7 +115,7 @@ def substitute(root: Node, values: Mapping[Var, int | Expr]) -> Node:
 def analyzer_for(extents: Mapping[Var, int]) -> Analyzer:
     analyzer = Analyzer()
     if lengths := [extent.length for extent in extents.values() if isinstance(extent, SymbolicExtent)]:
-        # A bounded size would lose its `max` with 0, and TVM's later passes can then divide by zero.
+        # A bounded size would lose its `max` with 0, which tells later passes its sign.
         for size in unbounded_sizes_in(lengths):
             analyzer.bind(size, size_range(size))
     for var, extent in extents.items():

@@ -21,6 +21,7 @@ from snaplight.texture.allocation import lower_allocations
 from snaplight.texture.border import drop_border_guards
 from snaplight.texture.builtins import with_opencl_builtins
 from snaplight.texture.constants import with_exact_constants
+from snaplight.texture.divisors import with_unsigned_divisors
 from snaplight.texture.flat import FLAT, flatten_layers
 from snaplight.texture.launching import skip_empty_launches
 from snaplight.texture.lowering import guard_buffer_selects, lower_textures, name_store_indices
@@ -46,6 +47,7 @@ def lowering_passes() -> Pass:
     return Sequential(
         [
             _on_opencl(_use_border),
+            _on_opencl(with_unsigned_divisors),
             block.CanonicalizeLoop(),
             block.LowerCrossThreadReduction(),
             block.LowerInitBlock(),

@@ -17,7 +17,7 @@ from snaplight.graph import vm_storage
 from snaplight.schedule_rules.adreno import fallback
 from snaplight.texture import lowering, pipeline
 from snaplight.texture.scopes import GLOBAL, TEXTURE
-from tests.support import prim_func, random, relax_module, run, scheduled
+from tests.support import assert_close, prim_func, random, relax_module, run, scheduled
 
 SHAPE = (6, 8, 4)
 
@@ -237,3 +237,17 @@ def test_fusing_fails_on_some_symbolic_extents(monkeypatch):
     monkeypatch.setattr(fallback, "with_named_extents", lambda func: func)
     with pytest.raises(tvm.error.InternalError, match="padding factor"):
         scheduled(func)
+
+
+def test_region_analysis_divides_by_zero(monkeypatch):
+    """`with_unsigned_divisors`."""
+    m, k = te.var("m", "int64"), te.reduce_axis((0, 8))
+    a, b = te.placeholder((8, m, 8)), te.placeholder((8, 8, m))
+    dots = te.compute((8, m, m), lambda n, i, j: te.sum(a[n, i, k] * b[n, k, j], k))
+    mask = te.placeholder((m,))
+    func = scheduled(prim_func(a, b, mask, te.compute(dots.shape, lambda n, i, j: dots[n, i, j] + mask[j])))
+    a, b, mask = arrays = random((8, 13, 8)), random((8, 8, 13)), random((13,))
+    assert_close(run(sl.compile(func, bounds={"m": 40}), *arrays)[0], a @ b + mask)
+    monkeypatch.setattr(pipeline, "with_unsigned_divisors", lambda func: func)
+    with pytest.raises(sl.ModelError, match="Divide by zero"):
+        sl.compile(func, bounds={"m": 40})
