@@ -23,11 +23,14 @@ ARITHMETIC = (
     *(tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max),
 )
 COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_INDEX_TYPE = ir.PrimType("int32")
 
 
 def dtype_of(expr: Expr) -> str:
     """The type of an expression, or of a buffer's elements."""
-    dtype = expr.ty.dtype
+    if (ty := expr.ty).same_as(_INDEX_TYPE):  # most are, and spelling out a type is slow
+        return "int32"
+    dtype = ty.dtype
     return str(dtype.dtype if isinstance(dtype, ir.PrimType) else dtype)
 
 

@@ -19,6 +19,7 @@ _FROM_BITS = {
     "float64": ("as_double", "int64"),
     "uint64": ("as_ulong", "int64"),
 }
+_SIGN_BITS = {"int32": 31, "int64": 63}
 
 
 def with_exact_constants(body: tirx.Stmt) -> tirx.Stmt:
@@ -40,8 +41,8 @@ def _exact_integer(constant: tirx.IntImm) -> Expr:
     if dtype == "uint64":
         return _from_bits(constant)
     # C has no literal for the least integer: it negates one of the next wider type.
-    if dtype in ("int32", "int64") and constant.value == (limits := np.iinfo(dtype)).min:
-        return tirx.LShift(tirx.IntImm(dtype, 1), tirx.IntImm(dtype, limits.bits - 1))
+    if dtype in _SIGN_BITS and constant.value == -(1 << _SIGN_BITS[dtype]):
+        return tirx.LShift(tirx.IntImm(dtype, 1), tirx.IntImm(dtype, _SIGN_BITS[dtype]))
     return constant
 
 
