@@ -7,17 +7,14 @@ from tvm import ir, relax
 from tvm.ir.transform import module_pass
 
 from snaplight.analysis.expressions import is_call
+from snaplight.graph.functions import map_relax_functions
 from snaplight.graph.precision import suits_float16
 
 
 @module_pass(opt_level=0, name="snaplight.halve_factors")
 def halve_factors(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
     """Sums and all other operators stay in float32. A cast fuses into the kernel that makes its input."""
-    mod, halver = mod.clone(), _Halver()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            mod[name] = halver.visit_expr(func)
-    return mod
+    return map_relax_functions(mod, _Halver().visit_expr)
 
 
 @relax.expr_functor.mutator

@@ -11,6 +11,7 @@ from tvm.sym import Analyzer
 
 from snaplight.analysis.expressions import cast, dtype_of, find, index, rewrite
 from snaplight.errors import ModelError
+from snaplight.graph.functions import relax_functions
 from snaplight.graph.tensors import tensor_dtype
 
 _PREFIX = "relax.inspect.tensor_"
@@ -28,8 +29,7 @@ _ANSWERS: dict[str, Callable[[Sequence[ir.Expr], tvm.DataType, int], ir.Expr | i
 
 
 def answer_inspections(mod: tvm.IRModule) -> tvm.IRModule:
-    functions = [func for func in mod.functions.values() if isinstance(func, relax.Function)]
-    if not any(map(_question, find(functions, ir.Call))):
+    if not any(map(_question, find(relax_functions(mod), ir.Call))):
         return mod
     mod = relax.transform.CanonicalizeBindings()(relax.transform.InlinePrivateFunctions()(mod))
     mod["main"] = rewrite(mod["main"], ir.Call, _answer)

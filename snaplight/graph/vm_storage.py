@@ -17,6 +17,7 @@ from tvm_ffi import StructuralKey
 
 from snaplight.analysis.expressions import find, is_call, rewrite
 from snaplight.errors import LoweringError
+from snaplight.graph.functions import map_relax_functions, relax_functions
 from snaplight.graph.tensors import static_shape, tensor_dtype
 from snaplight.runtime.sharing import round_up
 from snaplight.targets import Limits
@@ -111,7 +112,7 @@ def _with_unit_axis(shape: Sequence[int], scope: str) -> tuple[int, ...]:
 def check_storage(mod: tvm.IRModule, target: Target) -> None:
     """Refuses an image that the runtime would not allocate, or would overrun or pass in another scope."""
     scopes: dict[ir.Expr, str] = {}
-    for constant in find(_functions(mod), ir.GenericConst):
+    for constant in find(relax_functions(mod), ir.GenericConst):
         if isinstance(constant.ty, relax.TensorType):
             scopes[constant] = _scope(constant)
             _check_image(_tensor(constant.ty, scopes[constant]), target)
@@ -186,21 +187,13 @@ def _backing_bytes(tensor: _Tensor, target: Target) -> int:
     return round_up(width * shape[-1] * element, alignment) * height * depth
 
 
-def _functions(mod: tvm.IRModule) -> list[relax.Function]:
-    return [func for func in mod.functions.values() if isinstance(func, relax.Function)]
-
-
 def _values(mod: tvm.IRModule) -> dict[ir.Var, ir.Expr]:
     """In order, and those in branches too."""
-    return {one.var: one.value for one in find(_functions(mod), relax.VarBinding)}
+    return {one.var: one.value for one in find(relax_functions(mod), relax.VarBinding)}
 
 
 def _rewritten(mod: tvm.IRModule, kind: type, change: Callable[[Any], Any]) -> tvm.IRModule:
-    result = mod.clone()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            result[name] = rewrite(func, kind, change)
-    return result
+    return map_relax_functions(mod, lambda func: rewrite(func, kind, change))
 
 
 def _scope(constant: ir.GenericConst) -> str:

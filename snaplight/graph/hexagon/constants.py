@@ -9,6 +9,7 @@ from tvm import ir, relax
 
 from snaplight.analysis.expressions import find, is_call
 from snaplight.analysis.widths import check_indexable
+from snaplight.graph.functions import relax_functions
 from snaplight.schedule_rules.sums import with_float32_sums
 
 
@@ -26,8 +27,7 @@ def with_constants_folded(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _called_on_constants(mod: tvm.IRModule) -> Iterator[ir.GlobalVar]:
     folded: set[ir.Var] = set()
-    graphs = [one for one in mod.functions.values() if isinstance(one, relax.Function)]
-    for binding in find(graphs, relax.VarBinding):
+    for binding in find(relax_functions(mod), relax.VarBinding):
         if is_call(call := binding.value, "call_tir") and all(
             isinstance(one, ir.GenericConst) or one in folded for one in call.args[1].fields
         ):

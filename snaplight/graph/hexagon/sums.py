@@ -14,6 +14,7 @@ from tvm.ir.transform import module_pass
 from tvm_ffi import structural_equal
 
 from snaplight.analysis.expressions import is_call
+from snaplight.graph.functions import map_relax_functions
 from snaplight.graph.tensors import tensor_dtype
 
 PRODUCTS = ("multiply", "power", "square")
@@ -26,11 +27,7 @@ SCANS = ("cumprod", "cumsum")
 
 @module_pass(opt_level=0, name="snaplight.widen_sums")
 def widen_sums(mod: tvm.IRModule, _context: object) -> tvm.IRModule:
-    mod, widener = mod.clone(), _Widener()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            mod[name] = widener.visit_expr(func)
-    return mod
+    return map_relax_functions(mod, _Widener().visit_expr)
 
 
 @relax.expr_functor.mutator
